@@ -1,0 +1,1 @@
+"""Times cupyconv beside its fastest peer. Run `python -m benchmarks --help`."""

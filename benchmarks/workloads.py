@@ -1,0 +1,107 @@
+"""The rows of a benchmark: a case from workloads.toml in one precision, memory order and pass."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import math
+import tomllib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cupy as cp
+import ml_dtypes
+import numpy as np
+
+import cupyconv as cc
+
+HERE = Path(__file__).parent
+DTYPES = {"fp32": "f4", "fp64": "f8", "tf32": "f4", "bf16": ml_dtypes.bfloat16, "fp16": "f2"}
+LAYOUTS = ("first", "last")
+PASSES = ("forward", "grad_input", "grad_weight")
+
+
+class Row(NamedTuple):
+    family: str
+    case: str
+    precision: str
+    layout: str
+    direction: str
+    x_shape: tuple[int, ...]
+    w_shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords that a user would write: only those that differ from their defaults."""
+        options: dict[str, Any] = {"precision": "tf32"} if self.precision == "tf32" else {}
+        for name, default in (("stride", 1), ("padding", 0), ("dilation", 1)):
+            if set(getattr(self, name)) != {default}:
+                options[name] = getattr(self, name)
+        return options | ({"groups": self.groups} if self.groups > 1 else {})
+
+    @property
+    def y_shape(self) -> tuple[int, ...]:
+        x, w = (np.broadcast_to(0.0, shape) for shape in (self.x_shape, self.w_shape))
+        return cc.plan(cc.conv, x, w, **self.options).shape
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.y_shape) * math.prod(self.w_shape[1:])
+
+    @property
+    def bytes(self) -> int:
+        elements = sum(map(math.prod, (self.x_shape, self.w_shape, self.y_shape)))
+        return elements * np.dtype(DTYPES[self.precision]).itemsize
+
+    def arrays(self) -> tuple[Any, ...]:
+        """Random x, w and dy. A channels-last array keeps its channels-first shape."""
+        random = cp.random.default_rng(0)
+
+        def make(shape: tuple[int, ...]) -> Any:
+            last = self.layout == "last"
+            array = random.standard_normal((shape[0], *shape[2:], shape[1]) if last else shape)
+            array = array.astype(DTYPES[self.precision])
+            return cp.moveaxis(array, -1, 1) if last else array
+
+        return tuple(map(make, (self.x_shape, self.w_shape, self.y_shape)))
+
+    def call(self, x: Any, w: Any, dy: Any) -> tuple[Any, ...]:
+        """cupyconv's function for this pass, then its positional arguments."""
+        return {
+            "forward": (cc.conv, x, w),
+            "grad_input": (cc.conv_grad_input, dy, w, self.x_shape),
+            "grad_weight": (cc.conv_grad_weight, x, dy, self.w_shape),
+        }[self.direction]
+
+
+def rows(
+    names: Sequence[str], precisions: Sequence[str], layouts: Sequence[str], passes: Sequence[str]
+) -> Iterator[Row]:
+    """The rows of the named families and cases; of all if none is named."""
+    families = tomllib.loads((HERE / "workloads.toml").read_text())
+    known = {*families, *itertools.chain(*families.values())}
+    if unknown := set(names) - known:
+        raise SystemExit(f"no workload {sorted(unknown)}; there are {', '.join(sorted(known))}")
+    for family, cases in families.items():
+        for case, spec in cases.items():
+            if names and not {family, case} & set(names):
+                continue
+            per_axis = [
+                tuple(np.broadcast_to(spec.get(name, default), len(spec["x"]) - 2).tolist())
+                for name, default in (("stride", 1), ("padding", 0), ("dilation", 1))
+            ]
+            shapes = tuple(spec["x"]), tuple(spec["w"])
+            for kind in itertools.product(precisions, layouts, passes):
+                yield Row(family, case, *kind, *shapes, *per_axis, spec.get("groups", 1))
+
+
+def stored_peer(row: Row) -> tuple[str, float] | None:
+    """The row's fastest peer in peer_times.csv, and its seconds. float16 borrows bfloat16's."""
+    key = [row.family, row.case, row.precision.replace("fp16", "bf16"), row.layout, row.direction]
+    with (HERE / "peer_times.csv").open() as file:
+        return next(((r[5], float(r[6]) / 1e3) for r in csv.reader(file) if r[:5] == key), None)

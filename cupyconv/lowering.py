@@ -1,0 +1,276 @@
+"""Rewrites any problem as one `Correlation` on strided views.
+
+A layout is strides, and a flip is a reversed view. The input gradient correlates dy, upsampled,
+with the reversed filters. The weight gradient is the forward correlation with w as the unknown.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cupyconv.candidate import BIAS, FIRST, NOTHING, RESULT, SECOND
+from cupyconv.problem import Array, Problem
+
+
+class Unshared(enum.IntEnum):
+    """The index that selects among unshared filters."""
+
+    SHARED = 0
+    BY_OUTPUT = 1
+    BY_INPUT = 2
+    BY_TAP = 3  # the result keeps its taps: the swapped weight gradient
+
+
+class View(NamedTuple):
+    """An array, with its offset and its strides in elements. `outer` is a sample, or a filter."""
+
+    array: int
+    dtype: np.dtype[Any]
+    offset: int
+    outer: int
+    group: int
+    channel: int
+    conjugate: bool = False
+    misalignment: int = 0
+
+
+class Axis(NamedTuple):
+    """Output o and tap t meet input (o * stride + t * dilation - before) / up, if that is whole."""
+
+    inputs: int = 1
+    outputs: int = 1
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    up: int = 1
+    x_stride: int = 0
+    w_stride: int = 0
+    y_stride: int = 0
+    position_stride: int = 0  # of unshared filters
+    fold: tuple[int, int] = (0, 0)  # outputs at each end that are padding, to be added to their source
+
+    @property
+    def tap_step(self) -> int:
+        """The distance between the taps that reach one output."""
+        return self.up // math.gcd(self.up, self.dilation)
+
+    @property
+    def input_step(self) -> int:
+        """The distance between the inputs that those taps meet."""
+        return self.dilation // math.gcd(self.up, self.dilation)
+
+    @property
+    def taps_per_output(self) -> int:
+        return -(-self.taps // self.tap_step)
+
+
+@dataclass(frozen=True)
+class Correlation:
+    """y[n,g,f,o] = bias[g,f] + sum over c, t of w[g,f,c,t] * x[n,g,c, input(o,t)]."""
+
+    batch: int
+    groups: int
+    filters: int  # in a group
+    channels: int  # in a group
+    axes: tuple[Axis, ...]
+    x: View
+    w: View
+    y: View
+    bias: View
+    dtype: np.dtype[Any]  # of the call's result
+    boundary: str  # extends x, unless the axes fold
+    unshared: Unshared
+    weight_gradient: bool  # y is given, and w is to be found
+    tf32: bool
+    workspace_limit: int
+
+    @property
+    def folds(self) -> bool:
+        return any(axis.fold != (0, 0) for axis in self.axes)
+
+    @property
+    def extends(self) -> bool:
+        return self.boundary != "constant" and not self.folds
+
+    @property
+    def upsamples(self) -> bool:
+        return any(axis.up > 1 for axis in self.axes)
+
+    @property
+    def output_sizes(self) -> list[tuple[int, int]]:
+        """(size, stride) for each axis of y: batch, groups, filters, outputs, and any kept taps."""
+        sizes = [(self.batch, self.y.outer), (self.groups, self.y.group), (self.filters, self.y.channel)]
+        sizes += [(axis.outputs, axis.y_stride) for axis in self.axes]
+        if self.unshared == Unshared.BY_TAP:
+            sizes += [(axis.taps, axis.position_stride) for axis in self.axes]
+        return sizes
+
+    @property
+    def outputs(self) -> int:
+        return math.prod([size for size, _ in self.output_sizes])
+
+    @property
+    def taps(self) -> int:
+        return math.prod([axis.taps for axis in self.axes])
+
+    @property
+    def terms(self) -> int:
+        """The most terms that one output sums."""
+        if self.unshared == Unshared.BY_TAP:
+            return self.channels
+        return self.channels * math.prod([axis.taps_per_output for axis in self.axes])
+
+    @property
+    def filters_are_fastest(self) -> bool:
+        """Whether neighbours in y's memory differ in their filter rather than their position."""
+        step = self.y.channel if self.filters > 1 else self.y.group
+        spatial = [abs(axis.y_stride) for axis in self.axes if axis.outputs > 1]
+        return self.filters * self.groups > 1 and abs(step) < min(spatial, default=math.inf)
+
+    def with_axes(self, axes: Iterable[Axis]) -> Correlation:
+        return replace(self, axes=tuple(axes))
+
+    def swapped(self) -> Correlation:
+        """Turn a weight gradient into a correlation that writes dw, or turn that back.
+
+        The batch becomes the channels, dy the filter, and the stride its dilation.
+        """
+        axes = tuple(
+            axis._replace(
+                outputs=axis.taps,
+                taps=axis.outputs,
+                stride=axis.dilation,
+                dilation=axis.stride,
+                w_stride=axis.y_stride,
+                y_stride=axis.w_stride,
+            )
+            for axis in self.axes
+        )
+        unshared = Unshared.BY_TAP if self.weight_gradient else Unshared.BY_OUTPUT
+        return replace(
+            self,
+            batch=self.channels,
+            channels=self.batch,
+            axes=axes,
+            x=_transposed(self.x),
+            w=_transposed(self.y),
+            y=_transposed(self.w),
+            unshared=self.unshared and unshared,
+            weight_gradient=not self.weight_gradient,
+        )
+
+    def solved_for_y(self) -> Correlation:
+        return self.swapped() if self.weight_gradient else self
+
+
+def sum_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type that sums run in. Unsigned integers wrap exactly as signed ones do."""
+    if dtype.kind in "iu":
+        return np.dtype(np.uint64 if dtype.itemsize > 4 else np.uint32)
+    return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
+
+
+def lower(problem: Problem, workspace_limit: int) -> Correlation:
+    settings, unknown = problem.settings, problem.unknown
+    places = dict(zip(problem.operation.roles, (FIRST, SECOND, RESULT), strict=True))
+    channels, filters = problem.w.shape[1], problem.w.shape[0] // settings.groups
+    x = _view(problem.x, places["x"], group_axis=1, group_size=channels)
+    w = _view(problem.w, places["w"], group_axis=0, group_size=filters)
+    y = _view(problem.y, places["y"], group_axis=1, group_size=filters)
+    axes = [_forward_axis(problem, axis) for axis in range(problem.rank)]
+    unshared = Unshared.BY_OUTPUT if settings.unshared else Unshared.SHARED
+
+    if settings.flip != (unknown == "x"):
+        w = w._replace(offset=sum((axis.taps - 1) * axis.w_stride for axis in axes))
+        axes = [axis._replace(w_stride=-axis.w_stride) for axis in axes]
+    if unknown == "x":
+        padded = settings.boundary != "constant"
+        axes = [_adjoint(a, pads, padded) for a, pads in zip(axes, problem.padding, strict=True)]
+        x, y, w = y, x, _transposed(w)._replace(conjugate=w.dtype.kind == "c")
+        channels, filters = filters, channels
+        unshared = unshared and Unshared.BY_INPUT
+    elif unknown == "w":
+        x = x._replace(conjugate=x.dtype.kind == "c")
+
+    dtype = problem.result.dtype
+    bias = no_bias(dtype)
+    if problem.bias:
+        step = problem.bias.strides[0] // problem.bias.dtype.itemsize
+        bias = View(BIAS, problem.bias.dtype, 0, 0, filters * step, step)
+    axes = [axis for axis in axes if (axis.inputs, axis.outputs, axis.taps, axis.before) != (1, 1, 1, 0)]
+    axes.sort(key=lambda axis: -abs(axis.x_stride) if axis.inputs > 1 else -math.inf)
+    folds_nothing = unknown == "x" and not any(map(any, problem.padding))
+    return Correlation(
+        batch=problem.x.shape[0],
+        groups=settings.groups,
+        filters=filters,
+        channels=channels,
+        axes=tuple(axes) or (Axis(),),
+        x=x,
+        w=w,
+        y=y,
+        bias=bias,
+        dtype=dtype,
+        boundary="constant" if folds_nothing else settings.boundary,
+        unshared=unshared,
+        weight_gradient=unknown == "w",
+        tf32=settings.precision == "tf32",
+        workspace_limit=workspace_limit,
+    )
+
+
+def no_bias(dtype: np.dtype[Any]) -> View:
+    """A null bias. It has a type, so that one compiled kernel serves with and without."""
+    return View(NOTHING, dtype, 0, 0, 0, 0)
+
+
+def _view(array: Array, place: int, group_axis: int, group_size: int) -> View:
+    outer, channel = (stride // array.dtype.itemsize for stride in array.strides[:2])
+    group = group_size * (outer, channel)[group_axis]
+    return View(place, array.dtype, 0, outer, group, channel, misalignment=array.misalignment)
+
+
+def _transposed(view: View) -> View:
+    return view._replace(outer=view.channel, channel=view.outer)
+
+
+def _forward_axis(problem: Problem, axis: int) -> Axis:
+    def stride(array: Array, index: int) -> int:
+        return array.strides[index] // array.dtype.itemsize if array.shape[index] > 1 else 0
+
+    settings, index = problem.settings, axis + 2
+    taps = problem.w.shape[index]
+    return Axis(
+        inputs=problem.x.shape[index],
+        outputs=problem.y.shape[index],
+        taps=taps,
+        stride=settings.stride[axis],
+        dilation=settings.dilation[axis] if taps > 1 else 1,
+        before=problem.padding[axis][0],
+        x_stride=stride(problem.x, index),
+        w_stride=stride(problem.w, index),
+        y_stride=stride(problem.y, index),
+        position_stride=stride(problem.w, index + problem.rank) if settings.unshared else 0,
+    )
+
+
+def _adjoint(axis: Axis, pads: tuple[int, int], padded: bool) -> Axis:
+    """The input gradient's axis. If `padded`, it also gives the gradient of the padding cells."""
+    fold = pads if padded else (0, 0)
+    return axis._replace(
+        inputs=axis.outputs,
+        outputs=axis.inputs + sum(fold),
+        stride=1,
+        before=(axis.taps - 1) * axis.dilation - axis.before + fold[0],
+        up=axis.stride,
+        x_stride=axis.y_stride,
+        y_stride=axis.x_stride,
+        fold=fold,
+    )

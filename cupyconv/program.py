@@ -1,0 +1,115 @@
+"""A problem together with one way to compute it, ready to run on arrays that fit the problem."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from cupyconv import options, reference, runtime
+from cupyconv.candidate import RESULT, Candidate
+from cupyconv.lowering import sum_type
+from cupyconv.problem import Problem
+
+
+class HostProgram:
+    candidate = Candidate("reference", "scipy.signal on the host", math.nan, (), ())
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+    def endangered(self, inputs: tuple[Any, ...], out: Any) -> list[int]:
+        return []  # the reference reads everything before it writes
+
+    def run(self, first: Any, second: Any, bias: Any, out: Any, alpha: Any, beta: Any) -> Any:
+        alpha, beta = check_scalars(self.problem, alpha, beta, out)
+        if out is None:
+            result = self.problem.result
+            memory = np.empty(math.prod(result.shape), result.dtype)
+            out = np.ndarray(result.shape, result.dtype, memory, strides=result.strides)
+        elif not out.flags.writeable:
+            raise ValueError("out is read-only. Pass an array that can be written.")
+        reference.compute(self.problem, first, second, bias, out, alpha, beta)
+        return out
+
+
+class DeviceProgram:
+    """Works out all that it can once, so that a warm call only allocates and launches."""
+
+    def __init__(self, problem: Problem, candidate: Candidate) -> None:
+        result = problem.result
+        assert result.device is not None
+        self.problem, self.candidate, self.device = problem, candidate, result.device
+        size = math.prod(result.shape) * result.dtype.itemsize
+        self._allocation = (result.shape, result.dtype, result.strides, size)
+        self._unit_scalars = self._pack(1, 0)
+
+    def endangered(self, inputs: tuple[Any, ...], out: Any) -> list[int]:
+        """Which of (first, second, bias) writing `out` might change."""
+        *spans, (out_low, out_high) = self._spans
+        start = runtime.address(out)
+        return [
+            index
+            for index, (low, high) in enumerate(spans)
+            if out_low - high < runtime.address(inputs[index]) - start < out_high - low
+        ]
+
+    def run(self, first: Any, second: Any, bias: Any, out: Any, alpha: Any, beta: Any) -> Any:
+        if runtime.current_device() != self.device:
+            with runtime.on_device(self.device):
+                return self.run(first, second, bias, out, alpha, beta)
+        if type(alpha) is type(beta) is int and alpha == 1 and beta == 0:
+            scalars = self._unit_scalars
+        else:
+            scalars = self._pack(*check_scalars(self.problem, alpha, beta, out))
+        if out is None:
+            out = runtime.empty(*self._allocation)
+        arrays = (first, second, bias, out, None)
+        if self.candidate.scratch:
+            arrays += tuple(map(runtime.scratch, self.candidate.scratch))
+        for function, grid, block, pick, writes_result, params, shared in self._steps:
+            tail = (scalars if writes_result else self._unit_scalars, params)
+            function(grid, block, pick(arrays) + tail, shared)
+        return out
+
+    @functools.cached_property
+    def _steps(self) -> list[tuple[Any, ...]]:
+        """The launches. All compile before the first one runs, so a failure writes nothing."""
+        return [
+            (
+                runtime.load(launch.kernel, self.device),
+                (launch.blocks, 1, 1),
+                (launch.threads, 1, 1),
+                operator.itemgetter(*launch.arrays),
+                launch.arrays[-1] == RESULT,
+                launch.params,
+                launch.kernel.shared_bytes,
+            )
+            for launch in self.candidate.launches
+        ]
+
+    @functools.cached_property
+    def _spans(self) -> list[tuple[int, int]]:
+        return [array.span for array in (*self.problem.inputs, self.problem.result)]
+
+    def _pack(self, *scalars: complex) -> np.void:
+        """Alpha and beta as the kernels' `Scalars`."""
+        dtype = sum_type(self.problem.result.dtype)
+        if dtype.kind == "u":
+            scalars = tuple(int(scalar.real) % 256**dtype.itemsize for scalar in scalars)
+        packed: np.void = np.array([scalars], [("alpha", dtype), ("beta", dtype)])[0]
+        return packed
+
+
+Program = HostProgram | DeviceProgram
+
+
+def check_scalars(problem: Problem, alpha: Any, beta: Any, out: Any) -> tuple[complex, complex]:
+    dtype = problem.result.dtype
+    alpha, beta = options.scalar("alpha", alpha, dtype), options.scalar("beta", beta, dtype)
+    if beta != 0 and out is None:
+        raise ValueError(f"beta={beta} scales the old contents of out. Pass out.")
+    return alpha, beta

@@ -1,0 +1,34 @@
+"""Corr3dMM and its gradients as implicit GEMM on tensor cores.
+
+`correlate` plans the forward pass and the input gradient, and `weight_gradient` the third pass.
+Both list tiles and boxes (`tiling`) for some block shapes (`block`), and rank them by `cost`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from cupyconv.candidate import Candidate, Card, UnsupportedError
+from cupyconv.lowering import Axis, Correlation
+from cupyconv.raw_kernels.gemm import correlate, weight_gradient
+from cupyconv.raw_kernels.gemm.formats import format_for
+
+# Offsets and coordinates have 64 bits, but the counts of channels, taps and tiles have 32.
+MAX_COUNT = 2**30
+
+
+def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
+    if c.dtype.kind in "iu":
+        raise UnsupportedError("has no integer arithmetic")
+    if c.unshared:
+        raise UnsupportedError("cannot take unshared filters")
+    if len(c.axes) > 3:
+        raise UnsupportedError("takes up to 3 spatial axes")
+    c = replace(c, axes=(Axis(),) * (3 - len(c.axes)) + c.axes)
+    if max(c.channels * c.taps, c.filters) >= MAX_COUNT:
+        raise UnsupportedError("takes fewer than 2**30 filters, and weights in each")
+    planner = weight_gradient if c.weight_gradient else correlate
+    found = planner.candidates(c, card, format_for(c, card), count)
+    if not found:
+        raise UnsupportedError("would need too many blocks for this shape")
+    return found

@@ -1,0 +1,92 @@
+// The mma.sync main loop, for all three passes. It sees only shared memory: the kernels stage
+// operands and say where each lane's fragments are, and epilogue.cuh takes the sums from there.
+//
+// Tensor cores truncate as they add, so float32 is summed on three levels: CHAIN steps on the tensor
+// cores, those sums in registers, and with LONG_SUM, every RETIRE_STEPS steps, in float64.
+#pragma once
+#include "block.cuh"
+
+// TRANSPOSED: the sum runs over cells, not over the channels within a cell.
+// Each step moves the left operand on by LEFT_STEP cells. The right operand is gathered: step s
+// moves it to `offsets[s * OFFSET_STEP]` bytes.
+template <bool TRANSPOSED, int LEFT_STEP, int OFFSET_STEP>
+struct MmaLoop {
+  static constexpr int PAIRS = (COLUMN_TILES + 1) / 2;  // one ldmatrix loads two column tiles
+  static constexpr int PLANE_BYTES = 2 * SLICE_PITCH * sizeof(Unit);
+  static constexpr int SUMS = ROW_TILES * COLUMN_TILES * 4;
+
+  u32 left[ROW_TILES], right[PAIRS];  // this lane's ldmatrix addresses
+  Sum sums[SUMS] = {};
+  volatile double* retired;  // in local memory: it is touched too seldom to deserve registers
+  int unretired_steps = 0;
+
+  DEVICE explicit MmaLoop(volatile double* retired) : retired(retired) {
+    if (LONG_SUM)
+      for (int i = 0; i < SUMS; ++i) retired[i] = 0;
+  }
+
+  static DEVICE u32 address(int slice, int cell) {
+    return shared_address(shared_cells() + slice * SLICE_PITCH + cell);
+  }
+
+  DEVICE void step(Sum* into, int index, const int* offsets) const {
+    u32 a[ROW_TILES][Format::PLANES][4], offset = offsets[index * OFFSET_STEP];
+#pragma unroll
+    for (int i = 0; i < ROW_TILES; ++i)
+#pragma unroll
+      for (int plane = 0; plane < Format::PLANES; ++plane)
+        load_matrices<4, TRANSPOSED>(a[i][plane], left[i] + index * LEFT_STEP * 16 + plane * PLANE_BYTES);
+#pragma unroll
+    for (int pair = 0; pair < PAIRS; ++pair) {
+      u32 b[2][Format::PLANES][2];
+      bool both = 2 * pair + 1 < COLUMN_TILES;
+#pragma unroll
+      for (int plane = 0; plane < Format::PLANES; ++plane) {
+        u32 words[4] = {}, from = right[pair] + offset + plane * PLANE_BYTES;
+        if (both) load_matrices<4, TRANSPOSED>(words, from);
+        else load_matrices<2, TRANSPOSED>(words, from);
+#pragma unroll
+        for (int k = 0; k < 4; ++k) b[k / 2][plane][k % 2] = words[k];
+      }
+#pragma unroll
+      for (int j = 0; j < 1 + both; ++j)
+#pragma unroll
+        for (int i = 0; i < ROW_TILES; ++i)
+          Format::multiply(into + (i * COLUMN_TILES + 2 * pair + j) * 4, a[i], b[j]);
+    }
+  }
+
+  template <bool WHOLE>
+  DEVICE void chain(int first, int steps, const int* offsets) {
+    Sum fresh[SUMS] = {};
+    Sum* into = SHORT_CHAINS ? fresh : sums;
+#pragma unroll(WHOLE ? CHAIN : 1)
+    for (int s = 0; s < (WHOLE ? CHAIN : steps); ++s) step(into, first + s, offsets);
+    if (SHORT_CHAINS)
+#pragma unroll
+      for (int i = 0; i < SUMS; ++i) sums[i] += fresh[i];
+  }
+
+  DEVICE void run(int steps, const int* offsets) {
+    int done = 0;
+#pragma unroll 1
+    for (; done + CHAIN <= steps; done += CHAIN) chain<true>(done, CHAIN, offsets);
+    if (done < steps) chain<false>(done, steps - done, offsets), done += CHAIN;
+    unretired_steps += done;  // a short chain rounds the sums as often as a whole one
+    if (LONG_SUM && unretired_steps >= RETIRE_STEPS) {
+      unretired_steps = 0;
+#pragma unroll
+      for (int i = 0; i < SUMS; ++i) retired[i] = retired[i] + sums[i], sums[i] = 0;
+    }
+  }
+
+  // Writes the warp's sums into the block's row-major tile.
+  DEVICE void spill(Sum* tile, int pitch) const {
+    tile += (first_row_of_warp() + lane_id() / 4) * pitch + first_column_of_warp() + lane_id() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < SUMS; ++i) {
+      int row = i / (4 * COLUMN_TILES) * 16 + i % 4 / 2 * 8, column = i / 4 % COLUMN_TILES * 8 + i % 2;
+      tile[row * pitch + column] = LONG_SUM ? Sum(retired[i] + sums[i]) : sums[i];
+    }
+  }
+};

@@ -1,0 +1,48 @@
+// Encodes the filters for correlate.cu, so that staging them is a plain asynchronous copy.
+// The result is [group][row block][chunk][tap][slice][row] of units, zero past the real filters and
+// channels. A complex filter becomes two rows: they give the real and the imaginary part of y.
+#include "../geometry.cuh"
+#include "formats.cuh"
+
+struct Params {
+  i64 cells, filters, channels;
+  Divisor row_blocks, chunks, taps[3];
+  View w;
+  i64 tap_stride[3];
+};
+
+// Channel values for the row that gives the real part (0) or the imaginary part (1) of w * x.
+template <class T>
+DEVICE T row_of(T value, int part) {
+  if constexpr (is_complex<T>) return part ? T{value.im, value.re} : T{value.re, -value.im};
+  else return value;
+}
+
+KERNEL(gemm_pack_filters, PACK_THREADS) {
+  i64 index = i64(blockIdx.x) * PACK_THREADS + threadIdx.x;
+  if (index >= p.cells) return;
+  // A warp takes 4 rows of 8 taps: whole sectors both in w and in the result.
+  int row = index % 4;
+  index /= 4;
+  i64 w_at = 0, tap = 0, taps = 1;
+#pragma unroll
+  for (int a = 2; a >= 0; --a) {
+    i64 along = take(index, p.taps[a]);
+    w_at += along * p.tap_stride[a], tap += along * taps, taps *= p.taps[a].value;
+  }
+  row += index % (PACKED_ROWS / 4) * 4;
+  index /= PACKED_ROWS / 4;
+  Unit* to = reinterpret_cast<Unit*>(y) + (index * taps + tap) * SLICES * PACKED_ROWS + row;
+  i64 channel = take(index, p.chunks) * CHUNK;
+  i64 filter = (take(index, p.row_blocks) * PACKED_ROWS + row) / PARTS;
+  w_at += p.w.at(filter, index, channel);
+
+  Value values[CHUNK];
+#pragma unroll
+  for (int c = 0; c < CHUNK; ++c) {
+    bool present = filter < p.filters && channel + c < p.channels;
+    Value value = present ? convert<Value>(w[w_at + c * p.w.channel]) : Value{};
+    values[c] = row_of(conjugate_if<CONJUGATE_W>(value), row % 2);
+  }
+  store_chunk<true, false>(values, to, PACKED_ROWS);
+}

@@ -1,0 +1,131 @@
+// The weight gradient of Corr3dMM, as an implicit GEMM whose sum runs over positions.
+//   dw[g,f,c,t] = sum over n, o of  dy[n,g,f,o] * conj(x[n,g,c, input(o,t)])
+// The kernel's w is dy, and its y is dw. A block owns ROWS filters, some chunks of channels and one
+// box of taps, and walks over its share of the tiles; finish.cu adds the shares in a fixed order.
+// A column tile is an *octet*: eight real channels at one tap. Taps count fastest among octets.
+#include "epilogue.cuh"
+#include "mma_loop.cuh"
+#include "tiling.cuh"
+
+struct Params {
+  Tiling tiling;
+  Divisor row_blocks, channel_blocks, groups;
+  i64 tiles, tiles_per_split, split_stride;
+  i64 filters, channels, chunks_per_block, patch_cell, output_table;
+  View x, dy, dw;
+};
+
+struct Tables {
+  i64 patch[PATCH_TABLE];
+  int offset[POSITION_TABLE];  // for each position of the tile, its place in the patch, in bytes
+};
+static_assert(COLUMNS <= PATCH_TABLE && COLUMNS <= POSITION_TABLE, "the epilogue keeps its columns there");
+
+constexpr int STEP = Format::CHANNELS;  // positions in one mma step
+constexpr int OCTETS_PER_CHUNK = Format::CHANNELS / 8;
+
+// The position that this lane addresses in half of a step. With 32-bit words two lanes share one.
+DEVICE int position_in_step(int half) { return half * STEP / 2 + lane_id() % 8 * STEP / 16; }
+
+// The address of this lane's row of an octet, in a patch whose chunks have `cells` cells.
+template <class Loop>
+DEVICE u32 octet_address(int octet, int cells, int cell) {
+  int slice = OCTETS_PER_CHUNK == 2 ? octet % 2 : lane_id() % 2;
+  return Loop::address(slice, octet / OCTETS_PER_CHUNK * cells + cell);
+}
+
+template <class Loop>
+DEVICE void aim_fragments(Loop& loop, const Params& p, const Box& box, int channels) {
+  int matrix = lane_id() / 8, octets = (channels * PARTS + 7) / 8 * box.taps();
+#pragma unroll
+  for (int i = 0; i < ROW_TILES; ++i)
+    loop.left[i] = octet_address<Loop>(first_row_of_warp() / 8 + 2 * i + matrix % 2, p.tiling.output.cells,
+                                       position_in_step(matrix / 2));
+#pragma unroll
+  for (int pair = 0; pair < Loop::PAIRS; ++pair) {
+    int octet = smaller(first_column_of_warp() / 8 + 2 * pair + matrix / 2, octets - 1);
+    int cell = box.take_tap(p.tiling, octet).cell;
+    loop.right[pair] = octet_address<Loop>(octet, p.tiling.input.cells, p.patch_cell + cell);
+  }
+}
+
+// A complex product dy * conj(x) is put together from its four real ones.
+template <class T>
+DEVICE T sum_at(int filter, int column) {
+  const Sum* sum = shared_tile() + filter * PARTS * TILE_PITCH + column;
+  if constexpr (is_complex<T>) return {sum[0] + sum[TILE_PITCH + 1], sum[TILE_PITCH] - sum[1]};
+  else return sum[0];
+}
+
+KERNEL(gemm_weight_gradient, THREADS, BLOCKS_PER_SM) {
+  __shared__ Tables tables;
+  const Tiling& tiling = p.tiling;
+  int index = blockIdx.x, chunks = p.chunks_per_block;
+  int filter = take(index, p.row_blocks) * (ROWS / PARTS), channel = take(index, p.channel_blocks) * chunks * CHUNK;
+  int filters = smaller(ROWS / PARTS, int(p.filters) - filter);
+  int channels = smaller(chunks * CHUNK, int(p.channels) - channel);
+  Taps all_taps[3];
+  for (int a = 0; a < 3; ++a) all_taps[a] = {0, tiling.axis[a].axis.taps, 0};
+  Box box(tiling, all_taps, index);
+  if (box.taps() == 0) return;
+  int group = take(index, p.groups), split = index;
+
+  using Loop = MmaLoop<true, STEP, STEP>;
+  volatile double retired[LONG_SUM ? Loop::SUMS : 1];
+  Loop loop(retired);
+  aim_fragments(loop, p, box, channels);
+
+  int positions = tiling.output.cells;
+  i64* output_table = tables.patch + p.output_table;
+  int tile = split * int(p.tiles_per_split), end = smaller<i64>(p.tiles, tile + p.tiles_per_split);
+  for (; tile < end; ++tile) {
+    i64 first_output[4], origin[4];
+    int digits = tile;
+    take_tile(tiling, digits, first_output);
+    origin[0] = first_output[0];
+    for (int a = 0; a < 3; ++a)
+      origin[a + 1] = taps_of<false>(tiling.axis[a].axis, first_output[a + 1]).input + box.reach[a];
+    int limit[4];
+    bool empty = false;
+    for (int a = 0; a < 4; ++a) {
+      const PatchAxis& axis = tiling.output.axis[a];
+      i64 left = smaller(axis.size - first_output[a], axis.cells.value * axis.step);
+      empty |= left <= 0;
+      limit[a] = PHASED && a > 0 && left > 0 ? int(left + axis.step - 1) / tiling.axis[a - 1].phases : int(left);
+    }
+    if (empty) continue;
+    locate<EXTENDED>(tiling.input, origin, tiling.boundary, chunks, tables.patch);
+    locate<false>(tiling.output, first_output, CONSTANT, ROWS / Format::CHANNELS, output_table, THREADS / 2);
+    __syncthreads();  // the tables are ready, and the last stage may be overwritten
+
+    Stager<X, X_DEPTH, X_VECTOR, X_RAGGED> input{tiling.input, tables.patch, x + p.x.at(0, group, channel), channels};
+    Stager<W, W_DEPTH, W_VECTOR, W_RAGGED> gradient{tiling.output, output_table, w + p.dy.at(0, group, filter), filters};
+#pragma unroll 1
+    for (int round = 0; round * input.ROUND < input.cells || round * gradient.ROUND < gradient.cells; ++round) {
+      input.fetch(round);
+      gradient.fetch(round);
+      input.template store<false, true>(round, shared_cells() + p.patch_cell);
+      gradient.template store<true, true>(round, shared_cells());
+    }
+#pragma unroll 1
+    for (int position = threadIdx.x; position < positions; position += THREADS)
+      tables.offset[position] = cell_of_position(tiling, position, limit) * sizeof(Unit);
+    __syncthreads();  // the stage is ready
+    loop.run(positions / STEP, tables.offset + position_in_step(lane_id() / 8 % 2));
+  }
+  __syncthreads();
+
+  // List the columns in the order that dw has in memory.
+  loop.spill(shared_tile(), TILE_PITCH);
+  int taps = box.taps(), columns = channels * taps;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < columns; i += THREADS) {
+    int c = CHANNELS_FASTEST ? i % channels : i / taps, tap = CHANNELS_FASTEST ? i / channels : i % taps;
+    tables.offset[i] = (c * PARTS / 8 * taps + tap) * 8 + c * PARTS % 8;
+    tables.patch[i] = box.take_tap(tiling, tap).weight + c * p.dw.channel;
+  }
+  __syncthreads();
+  write_tile(y + p.dw.at(filter, group, channel) + split * p.split_stride, scalars, filters, p.dw.outer, columns,
+             tables.patch, [&](int row, int i) { return sum_at<Value>(row, tables.offset[i]); },
+             [](int) { return Value{}; });
+}

@@ -1,0 +1,102 @@
+// Any correlation, in any rank and type, as plain nested loops with 64-bit offsets.
+//   y[n,g,f,o] = sum over t, c of  w[g,f,c,t] * x[n,g,c, input(o,t)]
+// The weight gradient is the same sum with other roles (Correlation.swapped).
+// A job is one output. Its terms are shared among a power of two of workers, which interleave
+// along every loop; workers in one block add up here, and those in other blocks in finish.cu.
+#include "geometry.cuh"
+#include "output.cuh"
+
+// What an unshared filter's own position follows. In the order of lowering.Unshared.
+enum Unshared { SHARED, BY_OUTPUT, BY_INPUT, BY_TAP };
+
+struct Level {
+  Axis axis;
+  Divisor outputs;
+  Divisor taps;         // BY_TAP: each tap is a job of its own, and is not summed over
+  i64 position_stride;  // of the unshared filter, which is y when BY_TAP and otherwise w
+  i64 worker_bits;
+};
+
+struct Params {
+  i64 jobs, lane_bits, split_stride;
+  Divisor splits, filters, groups;
+  i64 channels, channel_worker_bits, boundary;
+  View x, w, y, bias;
+  Level level[RANK];
+};
+
+struct Job {
+  Taps taps[RANK];
+  i64 first_tap[RANK], first_channel;  // this worker's share starts here
+  AccurateSum<Value> sum;
+};
+
+template <int A>
+DEVICE void add_terms(const Params& p, Job& job, const X* x, const W* w) {
+  if constexpr (A == RANK) {
+    i64 step = 1LL << p.channel_worker_bits;
+#pragma unroll(MANY_CHANNELS ? 4 : 1)
+    for (i64 c = job.first_channel; c < p.channels; c += step)
+      job.sum.add(conjugate_if<CONJUGATE_X>(convert<Value>(x[c * p.x.channel])) *
+                  conjugate_if<CONJUGATE_W>(convert<Value>(w[c * p.w.channel])));
+  } else {
+    const Level& level = p.level[A];
+    const Axis& axis = level.axis;
+    const Taps& taps = job.taps[A];
+#pragma unroll 1
+    for (i64 u = job.first_tap[A]; u < taps.count; u += 1LL << level.worker_bits) {
+      i64 input = source_of(EXTENDED ? p.boundary : CONSTANT, axis.inputs, taps.input + u * axis.input_step);
+      if (input < 0) continue;
+      i64 weight = (UPSAMPLED ? taps.first + u * axis.tap_step.value : u) * axis.w_stride;
+      if (UNSHARED == BY_INPUT) weight += input * level.position_stride;
+      add_terms<A + 1>(p, job, x + input * axis.x_stride, w + weight);
+    }
+  }
+}
+
+// Removes the lowest `bits` bits from a worker's number, and returns them.
+DEVICE int take_bits(int& number, int bits) {
+  int low = number & ((1 << bits) - 1);
+  number >>= bits;
+  return low;
+}
+
+KERNEL(general_correlate, THREADS) {
+  i64 block = blockIdx.x;
+  int split = take(block, p.splits), lane_bits = p.lane_bits, slot = threadIdx.x;
+  int lane = take_bits(slot, lane_bits), worker = split << lane_bits | lane;
+  i64 index = block * (THREADS >> lane_bits) + slot;
+  bool active = index < p.jobs;
+
+  Job job;
+  i64 w_at = 0, y_at = split * p.split_stride, filter = 0, group = 0;
+  if (CHANNELS_FASTEST) filter = take(index, p.filters), group = take(index, p.groups);
+#pragma unroll
+  for (int a = RANK - 1; a >= 0; --a) {
+    const Level& level = p.level[a];
+    i64 output = take(index, level.outputs);
+    job.taps[a] = taps_of<UPSAMPLED>(level.axis, output);
+    job.first_tap[a] = take_bits(worker, level.worker_bits);
+    y_at += output * level.axis.y_stride;
+    if (UNSHARED == BY_OUTPUT) w_at += output * level.position_stride;
+    if (UNSHARED == BY_TAP) {
+      job.first_tap[a] = take(index, level.taps);
+      job.taps[a].count = job.first_tap[a] + 1;
+      y_at += job.first_tap[a] * level.position_stride;
+    }
+  }
+  if (!CHANNELS_FASTEST) filter = take(index, p.filters), group = take(index, p.groups);
+  job.first_channel = worker;
+  if (active) add_terms<0>(p, job, x + p.x.at(index, group, 0), w + w_at + p.w.at(filter, group, 0));
+
+  // A tree in a fixed order, so that the bits repeat.
+  __shared__ Value sums[THREADS];
+  Value sum = job.sum.value();
+  for (int half = 1 << lane_bits >> 1; half > 0; half >>= 1) {
+    if (lane >= half && lane < 2 * half) sums[threadIdx.x] = sum;  // each cell is written once
+    __syncthreads();
+    if (lane < half) sum = sum + sums[threadIdx.x + half];
+  }
+  if (active && lane == 0)
+    write(y + y_at + p.y.at(index, group, filter), sum + bias_at(bias, p.bias.at(0, group, filter)), scalars);
+}

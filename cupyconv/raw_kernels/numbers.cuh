@@ -1,0 +1,89 @@
+// Element types, conversions between them, and a sum that stays accurate at any length.
+#pragma once
+#include "ptx.cuh"
+
+using i8 = signed char;
+using u8 = unsigned char;
+using i16 = short;
+using u16 = unsigned short;
+using i32 = int;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+
+struct Half { u16 bits; };
+struct Bfloat { u16 bits; };
+template <class Real> struct alignas(2 * sizeof(Real)) Complex { Real re, im; };
+
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+template <class T> constexpr bool is_complex = false;
+template <class Real> constexpr bool is_complex<Complex<Real>> = true;
+
+template <class T> DEVICE T smaller(T a, T b) { return a < b ? a : b; }
+
+template <class To, class From>
+DEVICE To convert(From value) {
+  if constexpr (same<To, From>) {
+    return value;
+  } else if constexpr (is_complex<To>) {
+    using Real = decltype(To::re);
+    if constexpr (is_complex<From>) return {Real(value.re), Real(value.im)};
+    else return {convert<Real>(value), 0};
+  } else if constexpr (same<From, Half>) {
+    return convert<To>(half_to_float(value.bits));
+  } else if constexpr (same<From, Bfloat>) {
+    return convert<To>(__uint_as_float(u32(value.bits) << 16));
+  } else if constexpr (same<To, Half>) {
+    return {float_to_half(float(value))};
+  } else if constexpr (same<To, Bfloat> && ARCH >= 80) {
+    return {u16(pack_bfloats(float(value), 0))};
+  } else if constexpr (same<To, Bfloat>) {
+    u32 bits = __float_as_uint(float(value));
+    return {u16(value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+  } else {
+    return To(value);
+  }
+}
+
+template <class R> DEVICE Complex<R> operator+(Complex<R> a, Complex<R> b) {
+  return {a.re + b.re, a.im + b.im};
+}
+template <class R> DEVICE Complex<R> operator*(Complex<R> a, Complex<R> b) {
+  return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+}
+template <class R> DEVICE bool operator!=(Complex<R> a, Complex<R> b) {
+  return a.re != b.re || a.im != b.im;
+}
+
+template <bool CONJUGATE, class T>
+DEVICE T conjugate_if(T value) {
+  if constexpr (CONJUGATE && is_complex<T>) value.im = -value.im;
+  return value;
+}
+
+// Kahan's compensated sum. Integers wrap, and have nothing to compensate.
+template <class T>
+struct AccurateSum {
+  T total = 0, excess = 0;
+
+  DEVICE void add(T term) {
+    if constexpr (same<T, float> || same<T, double>) {
+      T corrected = term - excess, next = total + corrected;
+      excess = (next - total) - corrected;
+      if (!isfinite(excess)) excess = 0;  // or an infinite total would turn into NaN
+      total = next;
+    } else {
+      total += term;
+    }
+  }
+  DEVICE T value() const { return total; }
+};
+
+template <class Real>
+struct AccurateSum<Complex<Real>> {
+  AccurateSum<Real> re, im;
+
+  DEVICE void add(Complex<Real> term) { re.add(term.re), im.add(term.im); }
+  DEVICE Complex<Real> value() const { return {re.value(), im.value()}; }
+};

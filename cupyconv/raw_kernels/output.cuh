@@ -1,0 +1,32 @@
+// How every kernel is called, and how it writes: y = alpha * (sum + bias) + beta * y.
+// Compiled in: the element types X, W, Bias and Y, and Value, the type that sums run in.
+#pragma once
+#include "numbers.cuh"
+
+using X = X_TYPE;
+using W = W_TYPE;
+using Bias = BIAS_TYPE;
+using Y = Y_TYPE;
+using Value = VALUE_TYPE;
+
+struct Scalars { Value alpha, beta; };
+
+// `Params` is the kernel's own record. The assertion catches Python and CUDA drifting apart.
+#define KERNEL(name, ...)                                                                        \
+  static_assert(sizeof(Params) == 8 * PARAM_WORDS);                                              \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__)                                      \
+      name(const X* __restrict__ x, const W* __restrict__ w, const Bias* __restrict__ bias,      \
+           Y* __restrict__ y, const Scalars scalars, const __grid_constant__ Params p)
+
+DEVICE Value bias_at(const Bias* bias, i64 offset) {
+  return bias ? convert<Value>(bias[offset]) : Value{};
+}
+
+DEVICE void write(Y* to, Value biased_sum, const Scalars& scalars) {
+  // A complex 1 times infinity has a NaN part, so 1 must not be multiplied in.
+  bool scale = !is_complex<Value> || scalars.alpha != Value{1};
+  Value value = scale ? scalars.alpha * biased_sum : biased_sum;
+  // With beta = 0 the old contents may be NaN, and must not be read.
+  if (scalars.beta != Value{}) value = value + scalars.beta * convert<Value>(*to);
+  *to = convert<Y>(value);
+}

@@ -1,0 +1,90 @@
+"""Builds launches: the types that a kernel is compiled for, and the record that it is passed.
+
+A kernel's `Params` is nothing but 64-bit integers. Each function here that returns a list gives
+the fields of the like-named struct in geometry.cuh, in order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cupyconv.candidate import Card, Kernel, Launch
+from cupyconv.lowering import Axis, Correlation, View, sum_type
+from cupyconv.options import BOUNDARIES
+
+_FLOAT_TYPES = {
+    "e": "Half",
+    "E": "Bfloat",
+    "f": "float",
+    "d": "double",
+    "F": "Complex<float>",
+    "D": "Complex<double>",
+}
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    """For integers, or arrays of them."""
+    return -(-a // b)
+
+
+def c_type(dtype: np.dtype[Any]) -> str:
+    """The name that numbers.cuh has for a type. A bool is a byte that holds 0 or 1."""
+    return _FLOAT_TYPES.get(dtype.char) or f"{'i' if dtype.kind == 'i' else 'u'}{8 * dtype.itemsize}"
+
+
+def divisor(value: int) -> list[int]:
+    return [value, (2**32 - 1) // value]
+
+
+def view(v: View) -> list[int]:
+    return [v.offset, v.outer, v.group, v.channel]
+
+
+def axis(a: Axis) -> list[int]:
+    lead = ceil_div(a.before, a.up)
+    return [
+        *(a.inputs, a.outputs, a.taps, a.stride, lead, lead * a.up - a.before),
+        *divisor(a.up),
+        *divisor(math.gcd(a.up, a.dilation)),
+        *divisor(a.tap_step),
+        a.input_step,
+        pow(-a.input_step, -1, a.tap_step),
+        *(a.x_stride, a.w_stride, a.y_stride),
+    ]
+
+
+def boundary(c: Correlation) -> int:
+    return BOUNDARIES.index(c.boundary)
+
+
+def launch(
+    source: tuple[str, str],
+    card: Card,
+    dtype: np.dtype[Any],
+    arrays: tuple[View, View, View, View],
+    constants: Mapping[str, int | str],
+    params: list[int],
+    blocks: int,
+    threads: int,
+    shared_bytes: int = 0,
+) -> Launch:
+    """Launch the kernel (file, name) on (x, w, bias, y), for a call whose result is `dtype`."""
+    x, w, bias, y = arrays
+    compiled_in = {
+        "ARCH": card.arch,
+        "X_TYPE": c_type(x.dtype),
+        "W_TYPE": c_type(w.dtype),
+        "BIAS_TYPE": c_type(bias.dtype),
+        "Y_TYPE": c_type(y.dtype),
+        "VALUE_TYPE": c_type(sum_type(dtype)),
+        "PARAM_WORDS": len(params),
+        **{name: int(v) if isinstance(v, int) else v for name, v in constants.items()},
+    }
+    kernel = Kernel(*source, tuple(compiled_in.items()), shared_bytes)
+    # CuPy passes a structured scalar by value, and 3 us sooner than an array of one element.
+    record = np.array(params, np.int64).view([("words", np.int64, (len(params),))])[0]
+    return Launch(kernel, blocks, threads, (x.array, w.array, bias.array, y.array), record)

@@ -1,0 +1,108 @@
+// The hardware instructions that the kernels use, one thin wrapper each.
+// tests/host/cuda_on_host.h defines the same names, so that every other file also runs on a CPU.
+// ARCH is the card's compute capability (90 for sm_90); callers check it before using a wrapper.
+#ifndef CUPYCONV_PTX
+#define CUPYCONV_PTX
+
+#define DEVICE __device__ __forceinline__
+
+DEVICE char* dynamic_shared() {
+  extern __shared__ __align__(128) char bytes[];
+  return bytes;
+}
+
+DEVICE unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+DEVICE float half_to_float(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+DEVICE unsigned short float_to_half(float value) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+// sm_80. Rounds two floats to bfloat16, `low` into the low half of the word.
+DEVICE unsigned pack_bfloats(float low, float high) {
+  unsigned word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+// sm_80. The nearest TF32 value. Ties go to even where that is the single instruction.
+DEVICE unsigned round_to_tf32(float value) {
+  unsigned word;
+#if ARCH >= 90
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(word) : "f"(value));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(value));
+#endif
+  return word;
+}
+
+// a - b, keeping a subnormal result, which CuPy's -ftz=true would flush.
+DEVICE float subtract_unflushed(float a, float b) {
+  float difference;
+  asm("sub.rn.f32 %0, %1, %2;" : "=f"(difference) : "f"(a), "f"(b));
+  return difference;
+}
+
+// sm_80. Starts a 16-byte copy to shared memory; wait_for_copies() ends the thread's copies.
+DEVICE void copy_async(void* shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global)
+               : "memory");
+}
+
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Loads COUNT 8x8 matrices of 16-bit cells; lanes 8m to 8m+7 give the row addresses of matrix m.
+template <int COUNT, bool TRANSPOSE>
+DEVICE void load_matrices(unsigned* to, unsigned address) {
+  static_assert(COUNT == 2 || COUNT == 4);
+  if constexpr (COUNT == 4 && TRANSPOSE)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address));
+  else if constexpr (COUNT == 4)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address));
+  else if constexpr (TRANSPOSE)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];"
+                 : "=r"(to[0]), "=r"(to[1]) : "r"(address));
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
+                 : "=r"(to[0]), "=r"(to[1]) : "r"(address));
+}
+
+// d += a * b on a 16x8 tile, in the fragment layouts of the PTX manual.
+#define MMA_16X8(name, instruction, Sum, sum, Operand, operand)                                  \
+  DEVICE void name(Sum* d, const Operand* a, const Operand* b) {                                 \
+    asm(instruction " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                     \
+        : sum(d[0]), sum(d[1]), sum(d[2]), sum(d[3])                                             \
+        : operand(a[0]), operand(a[1]), operand(a[2]), operand(a[3]), operand(b[0]), operand(b[1])); \
+  }
+// sm_80
+MMA_16X8(mma_f16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", float, "+f", unsigned, "r")
+MMA_16X8(mma_bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32", float, "+f", unsigned, "r")
+MMA_16X8(mma_tf32, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32", float, "+f", unsigned, "r")
+// sm_90
+MMA_16X8(mma_f64, "mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64", double, "+d", double, "d")
+#undef MMA_16X8
+
+// sm_75
+DEVICE void mma_f16_k8(float* d, unsigned a0, unsigned a1, unsigned b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a0), "r"(a1), "r"(b));
+}
+
+// sm_80
+DEVICE void mma_f64_m8k4(double* d, double a, double b) {
+  asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
+      : "+d"(d[0]), "+d"(d[1]) : "d"(a), "d"(b));
+}
+
+#endif

@@ -1,0 +1,141 @@
+"""The one door to CuPy: recognise arrays, allocate, compile, launch and time.
+
+CuPy is imported when a GPU array first arrives, so the package works without it.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import statistics
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cupyconv.candidate import Card, Kernel
+
+SOURCES = Path(__file__).parent / "raw_kernels"
+_DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
+
+cupy: Any = None
+device_array: type | None = None
+
+
+def import_cupy() -> Any:
+    global cupy, device_array
+    try:
+        import cupy as module
+    except ImportError as error:
+        raise ImportError("CuPy is not installed; the cuda12 or cuda13 extra brings it") from error
+    cupy, device_array = module, module.ndarray
+    return module
+
+
+def missing_gpu() -> str | None:
+    """Why there is no GPU to use, or None if there is one."""
+    try:
+        return None if import_cupy().cuda.runtime.getDeviceCount() else "CUDA finds no device"
+    except (ImportError, RuntimeError) as error:
+        return str(error)
+
+
+def adopt(array: Any, writable: bool = False) -> Any:
+    """A CuPy or NumPy array on the same memory. Unless `writable`, lists are converted too."""
+    if type(array) is device_array:
+        return array
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError("a masked array would lose its mask. Pass array.filled(value).")
+    if hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED):
+        return array if isinstance(array, import_cupy().ndarray) else cupy.from_dlpack(array)
+    if writable and not isinstance(array, np.ndarray):
+        raise TypeError(f"out must be a NumPy or GPU array, not {type(array).__name__}.")
+    return np.asarray(array)
+
+
+def signature(array: Any) -> tuple[Any, ...]:
+    """The fields of `problem.Array`, as a plain tuple because every call builds these."""
+    if type(array) is np.ndarray:
+        return array.shape, array.strides, array.dtype, None, 0
+    data = array.data
+    return array.shape, array.strides, array.dtype, data.device_id, data.ptr & 15
+
+
+def address(array: Any) -> int:
+    pointer: int = array.data.ptr
+    return pointer
+
+
+def current_device() -> int:
+    device: int = cupy.cuda.runtime.getDevice()
+    return device
+
+
+def on_device(device: int) -> AbstractContextManager[Any]:
+    context: AbstractContextManager[Any] = cupy.cuda.Device(device)
+    return context
+
+
+@functools.cache
+def card(device: int) -> Card:
+    facts = cupy.cuda.runtime.getDeviceProperties(device)
+    return Card(
+        name=facts["name"].decode(),
+        arch=10 * facts["major"] + facts["minor"],
+        multiprocessors=facts["multiProcessorCount"],
+        shared_per_multiprocessor=facts["sharedMemPerMultiprocessor"],
+        memory=facts["totalGlobalMem"],
+    )
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...], size: int) -> Any:
+    return cupy.ndarray(shape, dtype, cupy.cuda.alloc(size), strides)
+
+
+def scratch(size: int) -> Any:
+    """Memory that lives until the work now queued on the current stream is done."""
+    # A graph replays long after the pool has handed the block to someone else. Under capture,
+    # a stream-ordered allocation becomes part of the graph instead.
+    stream = cupy.cuda.get_current_stream()
+    allocate = cupy.cuda.malloc_async if stream.ptr and stream.is_capturing() else cupy.cuda.alloc
+    return cupy.ndarray(size, np.uint8, allocate(size))
+
+
+def source(kernel: Kernel) -> tuple[str, tuple[str, ...]]:
+    """The code and the compiler options of a kernel."""
+    defines = [f"-D{name}={value}" for name, value in kernel.constants]
+    code = f'// {_source_digest()}\n#include "{kernel.file}"\n'
+    return code, ("-std=c++17", f"-I{SOURCES}", *defines)
+
+
+@functools.cache
+def _source_digest() -> str:
+    """CuPy's disk cache does not look into included files, so their contents go into its key."""
+    files = sorted(SOURCES.rglob("*.cu*"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+@functools.lru_cache(maxsize=1024)
+def load(kernel: Kernel, device: int) -> Callable[..., None]:
+    """Compile for `device`, the current one. Call the result with (grid, block, args, shared)."""
+    code, options = source(kernel)
+    function = cupy.RawModule(code=code, options=options).get_function(kernel.name)
+    if kernel.shared_bytes:
+        function.max_dynamic_shared_size_bytes = kernel.shared_bytes
+    launch: Callable[..., None] = function.kernel
+    return launch
+
+
+def seconds(work: Callable[[], object], repeats: int = 5) -> float:
+    """The median device time of `work` on the current stream, after one warm-up call."""
+    work()
+    events = [cupy.cuda.Event() for _ in range(repeats + 1)]
+    events[0].record()
+    for event in events[1:]:
+        work()
+        event.record()
+    events[-1].synchronize()
+    milliseconds: float = statistics.median(map(cupy.cuda.get_elapsed_time, events, events[1:]))
+    return milliseconds / 1e3

@@ -1,0 +1,102 @@
+"""A stand-in for the GPU side of cupyconv.runtime, which runs the real plans and kernels with g++."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import subprocess
+import tempfile
+import time
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from cupyconv import runtime
+from cupyconv.candidate import Card
+
+HEADER = Path(__file__).with_name("cuda_on_host.h")
+BUILDS = Path(__file__).parents[2] / "build" / "host-kernels"
+GUARD = 4096  # bytes around each array, all ones: NaN if read, and checked after every launch
+
+CARDS = {
+    75: Card("T4", 75, 40, 64 << 10, 16 << 30),
+    80: Card("A100", 80, 108, 164 << 10, 40 << 30),
+    89: Card("RTX 4090", 89, 128, 100 << 10, 24 << 30),
+    90: Card("H100", 90, 132, 228 << 10, 80 << 30),
+    120: Card("RTX 5090", 120, 170, 100 << 10, 32 << 30),
+}
+
+_guarded = weakref.WeakValueDictionary()
+
+
+class DeviceArray(np.ndarray):
+    """Plays the part of cupy.ndarray."""
+
+
+def empty(shape, dtype, strides, size):
+    memory = np.full(size + 2 * GUARD, 0xFF, np.uint8)
+    _guarded[id(memory)] = memory
+    return DeviceArray(shape, dtype, memory, GUARD, strides)
+
+
+def asarray(array):
+    device = empty(array.shape, array.dtype, None, array.nbytes)
+    device[...] = array
+    return device
+
+
+def signature(array):
+    device = 0 if isinstance(array, DeviceArray) else None
+    return array.shape, array.strides, array.dtype, device, array.ctypes.data % 16
+
+
+@functools.cache
+def load(kernel, device):
+    code, options = runtime.source(kernel)
+    code = f"{HEADER.read_text()}\n{code}\nHOST_ENTRY({kernel.name})\n"
+    library = BUILDS / f"{hashlib.sha256(repr((code, options)).encode()).hexdigest()[:32]}.so"
+    if not library.exists():
+        BUILDS.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=BUILDS) as folder:
+            # Fortified longjmp refuses to change stacks. A misaligned access faults on a GPU too.
+            flags = "-O1 -march=native -shared -fPIC -w -fno-strict-aliasing -fno-gnu-unique -U_FORTIFY_SOURCE"
+            flags += " -fcf-protection=none -fsanitize=alignment -fsanitize-undefined-trap-on-error"
+            command = ["g++", *flags.split(), *options, "-x", "c++", "-", "-o", f"{folder}/k.so"]
+            subprocess.run(command, input=code, text=True, check=True)
+            os.replace(f"{folder}/k.so", library)
+    entry = ctypes.PyDLL(str(library)).launch  # keeps the GIL: the fibres are global
+    entry.restype = ctypes.c_char_p
+
+    def launch(grid, block, args, shared):
+        arrays = [*args[:4], *(np.frombuffer(record.tobytes(), np.uint8) for record in args[4:])]
+        addresses = (ctypes.c_void_p * 6)(*[None if a is None else a.ctypes.data for a in arrays])
+        failure = entry(grid[0], block[0], shared, addresses)
+        assert failure is None, f"{kernel.name}: {failure.decode()}"
+        for memory in list(_guarded.values()):
+            assert min(memory[:GUARD].min(), memory[-GUARD:].min()) == 0xFF, f"{kernel.name} overran"
+
+    return launch
+
+
+def seconds(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def replacements(card):
+    """The attributes of cupyconv.runtime to replace."""
+    return {
+        "device_array": DeviceArray,
+        "signature": signature,
+        "address": lambda array: array.ctypes.data,
+        "current_device": lambda: 0,
+        "on_device": lambda device: contextlib.nullcontext(),
+        "card": lambda device: card,
+        "empty": empty,
+        "scratch": lambda size: empty(size, np.uint8, None, size),
+        "load": load,
+        "seconds": seconds,
+    }

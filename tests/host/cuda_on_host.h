@@ -1,0 +1,228 @@
+// Lets g++ run the package's CUDA kernels: blocks in turn, a fibre for each thread, and a barrier
+// as a yield. It stands in for ptx.cuh, with the fragment layouts of the PTX manual.
+// A thread runs as far ahead as its barriers allow, fresh shared memory holds NaN, and an
+// asynchronous copy lands only when it is waited for, so missing synchronisation shows.
+#define CUPYCONV_PTX
+#include <math.h>
+#include <setjmp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define DEVICE inline
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __shared__ static
+
+struct Index { unsigned x; };
+static Index threadIdx, blockIdx;
+
+namespace host {
+constexpr int MAX_THREADS = 256, MAX_COPIES = 512, STACK_BYTES = 1 << 16;
+struct Copy { void* to; const void* from; };
+struct Fibre { jmp_buf state; int block_barriers, warp_barriers, copy_count; Copy copies[MAX_COPIES]; };
+struct Lane { alignas(8) char a[32], b[16]; void* sums; };  // what a lane shows its warp
+
+static Fibre fibres[MAX_THREADS];
+static Lane lanes[MAX_THREADS];
+static jmp_buf launcher;
+static const char* failure;
+static int threads, shared_bytes;
+static void (*kernel)();
+alignas(128) static char shared[228 * 1024];
+
+[[noreturn]] static void fail(const char* why) { failure = why, _longjmp(launcher, 1); }
+
+static void switch_to(int thread) {
+  if (!_setjmp(fibres[threadIdx.x].state)) threadIdx.x = thread, _longjmp(fibres[thread].state, 1);
+}
+
+// Lanes arrive in order, so the last one runs the warp's instruction for all, and resumes the first.
+template <class Instruction>
+static void with_whole_warp(Instruction instruction) {
+  int me = threadIdx.x, first = me & ~31, count = ++fibres[me].warp_barriers;
+  if (me % 32 < 31) return switch_to(me + 1);
+  for (int t = first; t < me; ++t)
+    if (fibres[t].warp_barriers != count) fail("a warp-wide instruction ran in a divergent warp");
+  instruction(lanes + first);
+  switch_to(first);
+}
+
+static void run_fibre() {
+  if (!_setjmp(fibres[threadIdx.x].state)) _longjmp(launcher, 1);
+  while (true) {
+    kernel();
+    if (int(threadIdx.x) + 1 < threads) switch_to(threadIdx.x + 1);
+    else if (!_setjmp(fibres[threadIdx.x].state)) _longjmp(launcher, 1);
+  }
+}
+
+static char* shared_unit(size_t address) {
+  if (address % 16 || address + 16 > size_t(shared_bytes)) fail("a bad shared-memory address");
+  return shared + address;
+}
+
+// Returns what went wrong, or null. The fibres' stacks live only as long as the launch.
+static const char* launch(void (*entry)(), unsigned blocks, int thread_count, int dynamic_bytes) {
+  kernel = entry, threads = thread_count, shared_bytes = dynamic_bytes, failure = nullptr;
+  static char* stacks;
+  static ucontext_t context;
+  stacks = static_cast<char*>(malloc(size_t(threads) * STACK_BYTES));
+  for (threadIdx.x = 0; int(threadIdx.x) < threads; ++threadIdx.x) {
+    getcontext(&context);
+    context.uc_stack = {stacks + threadIdx.x * STACK_BYTES, 0, STACK_BYTES};
+    makecontext(&context, run_fibre, 0);
+    if (!_setjmp(launcher)) setcontext(&context);
+  }
+  for (blockIdx.x = 0; blockIdx.x < blocks && !failure; ++blockIdx.x) {
+    memset(shared, 0xff, shared_bytes + 1024);
+    for (int t = 0; t < threads; ++t) fibres[t].block_barriers = fibres[t].warp_barriers = fibres[t].copy_count = 0;
+    if (!_setjmp(launcher)) threadIdx.x = 0, _longjmp(fibres[0].state, 1);
+    for (int t = 0; t < threads && !failure; ++t)
+      if (fibres[t].block_barriers != fibres[0].block_barriers) failure = "threads missed a barrier";
+    for (int i = 0; i < 1024; ++i)
+      if (shared[shared_bytes + i] != char(0xff)) failure = "a write past the end of shared memory";
+  }
+  free(stacks);
+  return failure;
+}
+
+template <class To, class From>
+static To bits_as(From from) { return __builtin_bit_cast(To, from); }
+
+// D += A * B for the warp. `read(words, i)` gives the i-th of the PER_WORD values in each word.
+// Real tensor cores truncate their float32 sums, and so does this.
+template <int PER_WORD, class Sum, class Word, class Read>
+static void mma(Sum* d, const Word* a, const Word* b, Read read) {
+  Lane& me = lanes[threadIdx.x];
+  memcpy(me.a, a, 4 * sizeof(Word)), memcpy(me.b, b, 2 * sizeof(Word)), me.sums = d;
+  with_whole_warp([read](Lane* warp) {
+    constexpr int K = 8 * PER_WORD;
+    double left[16][K], right[K][8];
+    for (int lane = 0; lane < 32; ++lane) {
+      Word a[4], b[2];
+      memcpy(a, warp[lane].a, sizeof a), memcpy(b, warp[lane].b, sizeof b);
+      for (int i = 0; i < PER_WORD; ++i) {
+        for (int r = 0; r < 4; ++r) left[lane / 4 + r % 2 * 8][(lane % 4 + r / 2 * 4) * PER_WORD + i] = read(a[r], i);
+        for (int r = 0; r < 2; ++r) right[(lane % 4 + r * 4) * PER_WORD + i][lane / 4] = read(b[r], i);
+      }
+    }
+    for (int row = 0; row < 16; ++row) {
+      double products[8] = {};
+      for (int k = 0; k < K; ++k)
+        for (int column = 0; column < 8; ++column) products[column] += left[row][k] * right[k][column];
+      for (int column = 0; column < 8; ++column) {
+        Sum& sum = static_cast<Sum*>(warp[row % 8 * 4 + column / 2].sums)[row / 8 * 2 + column % 2];
+        unsigned long long kept = sizeof(Sum) == 4 ? ~0ull << 29 : ~0ull;
+        sum = bits_as<double>(bits_as<unsigned long long>(sum + products[column]) & kept);
+      }
+    }
+  });
+}
+}  // namespace host
+
+static void __syncthreads() {
+  ++host::fibres[threadIdx.x].block_barriers;
+  host::switch_to((threadIdx.x + 1) % host::threads);
+}
+
+template <class T>
+static T __shfl_sync(unsigned, T value, int source) {
+  host::Lane& me = host::lanes[threadIdx.x];
+  memcpy(me.a, &value, sizeof value), memcpy(me.b, &source, sizeof source), me.sums = &value;
+  host::with_whole_warp([](host::Lane* warp) {
+    for (int lane = 0; lane < 32; ++lane) memcpy(warp[lane].sums, warp[int(warp[lane].b[0])].a, sizeof(T));
+  });
+  return value;
+}
+
+inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+inline float __uint_as_float(unsigned bits) { return host::bits_as<float>(bits); }
+inline unsigned __float_as_uint(float value) { return host::bits_as<unsigned>(value); }
+inline int __double2loint(double value) { return host::bits_as<long long>(value); }
+inline int __double2hiint(double value) { return host::bits_as<long long>(value) >> 32; }
+inline double __hiloint2double(unsigned high, unsigned low) {
+  return host::bits_as<double>((unsigned long long)high << 32 | low);
+}
+inline unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
+  unsigned long long bytes = (unsigned long long)b << 32 | a;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
+
+inline char* dynamic_shared() { return host::shared; }
+inline unsigned shared_address(const void* pointer) { return static_cast<const char*>(pointer) - host::shared; }
+inline float half_to_float(unsigned short bits) { return host::bits_as<_Float16>(bits); }
+inline unsigned short float_to_half(float value) { return host::bits_as<unsigned short>(_Float16(value)); }
+inline float subtract_unflushed(float a, float b) { return a - b; }
+
+// To nearest, ties to even, dropping the lowest `dropped` bits.
+inline unsigned round_bits(float value, int dropped) {
+  unsigned bits = __float_as_uint(value);
+  bits = value != value ? 0x7fffffff : bits + (1u << dropped - 1) - 1 + (bits >> dropped & 1);
+  return bits >> dropped << dropped;
+}
+inline unsigned round_to_tf32(float value) { return round_bits(value, 13); }
+inline unsigned pack_bfloats(float low, float high) { return round_bits(low, 16) >> 16 | round_bits(high, 16); }
+
+static void copy_async(void* shared, const void* global) {
+  host::Fibre& me = host::fibres[threadIdx.x];
+  if (me.copy_count == host::MAX_COPIES || size_t(global) % 16) host::fail("a bad asynchronous copy");
+  me.copies[me.copy_count++] = {host::shared_unit(shared_address(shared)), global};
+}
+
+static void wait_for_copies() {
+  host::Fibre& me = host::fibres[threadIdx.x];
+  for (; me.copy_count > 0; --me.copy_count) memcpy(me.copies[me.copy_count - 1].to, me.copies[me.copy_count - 1].from, 16);
+}
+
+template <int COUNT, bool TRANSPOSE>
+static void load_matrices(unsigned* to, unsigned address) {
+  host::Lane& me = host::lanes[threadIdx.x];
+  if (threadIdx.x % 32 < 8 * COUNT) memcpy(me.a, host::shared_unit(address), 16);
+  me.sums = to;
+  host::with_whole_warp([](host::Lane* warp) {
+    for (int lane = 0; lane < 32; ++lane)
+      for (int cell = 0; cell < 2 * COUNT; ++cell) {
+        int major = lane / 4, minor = lane % 4 * 2 + cell % 2;
+        const char* row = warp[cell / 2 * 8 + (TRANSPOSE ? minor : major)].a;
+        memcpy(static_cast<char*>(warp[lane].sums) + 2 * cell, row + 2 * (TRANSPOSE ? major : minor), 2);
+      }
+  });
+}
+
+static void mma_f16(float* d, const unsigned* a, const unsigned* b) {
+  host::mma<2>(d, a, b, [](unsigned word, int i) { return half_to_float(word >> 16 * i); });
+}
+static void mma_bf16(float* d, const unsigned* a, const unsigned* b) {
+  host::mma<2>(d, a, b, [](unsigned word, int i) { return __uint_as_float(word >> 16 * i << 16); });
+}
+static void mma_tf32(float* d, const unsigned* a, const unsigned* b) {
+  host::mma<1>(d, a, b, [](unsigned word, int) { return __uint_as_float(word & 0xffffe000); });
+}
+static void mma_f64(double* d, const double* a, const double* b) {
+  host::mma<1>(d, a, b, [](double value, int) { return value; });
+}
+
+// The smaller shapes are the larger ones with the other fragments zero.
+static void mma_f16_k8(float* d, unsigned a0, unsigned a1, unsigned b0) {
+  unsigned a[4] = {a0, a1}, b[2] = {b0};
+  mma_f16(d, a, b);
+}
+static void mma_f64_m8k4(double* d, double a0, double b0) {
+  double sums[4] = {d[0], d[1]}, a[4] = {a0}, b[2] = {b0};
+  mma_f64(sums, a, b);
+  d[0] = sums[0], d[1] = sums[1];
+}
+
+// Follows the kernel's source. `args` holds four array addresses, then those of the two records.
+#define HOST_ENTRY(name)                                                                           \
+  extern "C" const char* launch(unsigned blocks, int threads, int shared_bytes, void** args) {     \
+    static void** a;                                                                               \
+    a = args;                                                                                      \
+    auto entry = [] { name((X*)a[0], (W*)a[1], (Bias*)a[2], (Y*)a[3], *(Scalars*)a[4], *(Params*)a[5]); }; \
+    return host::launch(entry, blocks, threads, shared_bytes);                                     \
+  }
