@@ -6,35 +6,36 @@
 
 struct Dimension {
   Divisor size;
-  i64 before, after;  // padding cells that scratch holds around the `size` real ones
+  Count before, after;  // padding cells that scratch holds around the `size` real ones
   i64 x_stride, y_stride, bias_stride;
 };
 
 struct Params {
-  i64 outputs, splits, split_stride, y_offset, boundary;
+  Count outputs, splits;
+  i64 split_stride, y_offset, boundary;
   Dimension dimension[DIMENSIONS];  // slowest first
 };
 
 template <int D>
-DEVICE void add_cells(const Params& p, const i64* index, const X* x, AccurateSum<Value>& sum) {
+DEVICE void add_cells(const Params& p, const Index* index, const X* x, AccurateSum<Value>& sum) {
   if constexpr (D == DIMENSIONS) {
 #pragma unroll(FOLDED ? 1 : 8)
-    for (i64 split = 0; split < p.splits; ++split) sum.add(x[split * p.split_stride]);
+    for (Index split = 0; split < p.splits; ++split) sum.add(x[split * p.split_stride]);
   } else if constexpr (!FOLDED) {
     add_cells<D + 1>(p, index, x + index[D] * p.dimension[D].x_stride, sum);
   } else {
     const Dimension& d = p.dimension[D];
-    i64 size = d.size.value, i = index[D], mirror = mirror_of(p.boundary, size, i);
+    Index size = d.size.value, i = index[D], mirror = mirror_of(p.boundary, size, i);
     bool interior = i > d.after && i > d.before && size - 1 - i > d.after && size - 1 - i > d.before;
     bool periodic = !interior && d.before + d.after > 0 && p.boundary != EDGE;
-    i64 period = periodic ? period_of(p.boundary, size) : 1;
+    Index period = periodic ? period_of(p.boundary, size) : 1;
     bool mirrored = periodic && p.boundary != WRAP && mirror >= size && mirror < period;
     // The cells that copy i form one arithmetic progression, or two.
 #pragma unroll 1
     for (int image = 0; image <= mirrored; ++image) {
-      i64 cell = i == 0 ? 0 : i + d.before;
+      Index cell = i == 0 ? 0 : i + d.before;
       if (periodic) cell = floor_modulo((image ? mirror : i) + d.before, period);
-      i64 end = d.before + (periodic || i == size - 1 ? size + d.after : i + 1);
+      Index end = d.before + (periodic || i == size - 1 ? size + d.after : i + 1);
 #pragma unroll 1
       for (; cell < end; cell += period) add_cells<D + 1>(p, index, x + cell * d.x_stride, sum);
     }
@@ -42,9 +43,10 @@ DEVICE void add_cells(const Params& p, const i64* index, const X* x, AccurateSum
 }
 
 KERNEL(finish_sums, THREADS) {
-  i64 output = i64(blockIdx.x) * THREADS + threadIdx.x;
+  Index output = Index(blockIdx.x) * THREADS + int(threadIdx.x);
   if (output >= p.outputs) return;
-  i64 index[DIMENSIONS], y_at = p.y_offset, bias_offset = 0;
+  Index index[DIMENSIONS];
+  i64 y_at = p.y_offset, bias_offset = 0;
 #pragma unroll
   for (int d = DIMENSIONS - 1; d >= 0; --d) {
     index[d] = take(output, p.dimension[d].size);

@@ -58,7 +58,7 @@ def route(c: Correlation, card: Card, splits: int, array: int) -> Route:
     launch = parameters.launch(
         ("finish.cu", "finish_sums"),
         card,
-        c.dtype,
+        c,
         (sums, no_bias(c.dtype), c.bias, c.y),
         {"THREADS": THREADS, "DIMENSIONS": len(sizes), "FOLDED": c.folds},
         params,

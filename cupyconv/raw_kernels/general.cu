@@ -18,35 +18,40 @@ struct Level {
 };
 
 struct Params {
-  i64 jobs, lane_bits, split_stride;
+  Count jobs;
+  i64 lane_bits, split_stride;
   Divisor splits, filters, groups;
-  i64 channels, channel_worker_bits, boundary;
+  Count channels;
+  i64 channel_worker_bits, boundary;
   View x, w, y, bias;
   Level level[RANK];
 };
 
 struct Job {
   Taps taps[RANK];
-  i64 first_tap[RANK], first_channel;  // this worker's share starts here
+  Index first_tap[RANK], first_channel;  // this worker's share starts here
   AccurateSum<Value> sum;
 };
 
 template <int A>
 DEVICE void add_terms(const Params& p, Job& job, const X* x, const W* w) {
   if constexpr (A == RANK) {
-    i64 step = 1LL << p.channel_worker_bits;
+    int step = 1 << p.channel_worker_bits;
+    x = advance(x, p.x.channel, job.first_channel), w = advance(w, p.w.channel, job.first_channel);
 #pragma unroll(MANY_CHANNELS ? 4 : 1)
-    for (i64 c = job.first_channel; c < p.channels; c += step)
-      job.sum.add(conjugate_if<CONJUGATE_X>(convert<Value>(x[c * p.x.channel])) *
-                  conjugate_if<CONJUGATE_W>(convert<Value>(w[c * p.w.channel])));
+    for (Index c = job.first_channel; c < p.channels; c += step) {
+      job.sum.add(conjugate_if<CONJUGATE_X>(convert<Value>(*x)) * conjugate_if<CONJUGATE_W>(convert<Value>(*w)));
+      x = advance(x, p.x.channel, step), w = advance(w, p.w.channel, step);
+    }
   } else {
     const Level& level = p.level[A];
     const Axis& axis = level.axis;
     const Taps& taps = job.taps[A];
 #pragma unroll 1
-    for (i64 u = job.first_tap[A]; u < taps.count; u += 1LL << level.worker_bits) {
-      i64 input = source_of(EXTENDED ? p.boundary : CONSTANT, axis.inputs, taps.input + u * axis.input_step);
-      if (input < 0) continue;
+    for (Index u = job.first_tap[A]; u < taps.count; u += 1 << level.worker_bits) {
+      Index input = taps.input + u * axis.input_step;
+      if (EXTENDED) input = source_of(p.boundary, axis.inputs, input);
+      else if (!within(input, axis.inputs)) continue;
       i64 weight = (UPSAMPLED ? taps.first + u * axis.tap_step.value : u) * axis.w_stride;
       if (UNSHARED == BY_INPUT) weight += input * level.position_stride;
       add_terms<A + 1>(p, job, x + input * axis.x_stride, w + weight);
@@ -62,19 +67,20 @@ DEVICE int take_bits(int& number, int bits) {
 }
 
 KERNEL(general_correlate, THREADS) {
-  i64 block = blockIdx.x;
+  Index block = blockIdx.x;
   int split = take(block, p.splits), lane_bits = p.lane_bits, slot = threadIdx.x;
   int lane = take_bits(slot, lane_bits), worker = split << lane_bits | lane;
-  i64 index = block * (THREADS >> lane_bits) + slot;
+  Index index = block * (THREADS >> lane_bits) + slot;
   bool active = index < p.jobs;
 
   Job job;
-  i64 w_at = 0, y_at = split * p.split_stride, filter = 0, group = 0;
+  i64 w_at = 0, y_at = split * p.split_stride;
+  Index filter = 0, group = 0;
   if (CHANNELS_FASTEST) filter = take(index, p.filters), group = take(index, p.groups);
 #pragma unroll
   for (int a = RANK - 1; a >= 0; --a) {
     const Level& level = p.level[a];
-    i64 output = take(index, level.outputs);
+    Index output = take(index, level.outputs);
     job.taps[a] = taps_of<UPSAMPLED>(level.axis, output);
     job.first_tap[a] = take_bits(worker, level.worker_bits);
     y_at += output * level.axis.y_stride;

@@ -46,7 +46,7 @@ def candidates(problem: Correlation, card: Card, count: int) -> list[Candidate]:
     }
     blocks = ceil_div(jobs * lanes, THREADS) * splits
     launch = parameters.launch(
-        ("general.cu", "general_correlate"), card, c.dtype, (c.x, c.w, c.bias, c.y), constants, params, blocks, THREADS
+        ("general.cu", "general_correlate"), card, c, (c.x, c.w, c.bias, c.y), constants, params, blocks, THREADS
     )
 
     instructions = jobs * (workers * SETUP + terms * (PER_TERM + PER_TAP / c.channels))

@@ -22,11 +22,16 @@ DEVICE Value bias_at(const Bias* bias, i64 offset) {
   return bias ? convert<Value>(bias[offset]) : Value{};
 }
 
+// A complex 1 times infinity has a NaN part, so a factor of 1 is left out.
+DEVICE Value scaled(Value factor, Value value) {
+  return !is_complex<Value> || factor != Value{1} ? factor * value : value;
+}
+
+// With beta = 0 the old contents may be NaN, and must not be read.
+DEVICE bool keeps_old(const Scalars& scalars) { return scalars.beta != Value{}; }
+
 DEVICE void write(Y* to, Value biased_sum, const Scalars& scalars) {
-  // A complex 1 times infinity has a NaN part, so 1 must not be multiplied in.
-  bool scale = !is_complex<Value> || scalars.alpha != Value{1};
-  Value value = scale ? scalars.alpha * biased_sum : biased_sum;
-  // With beta = 0 the old contents may be NaN, and must not be read.
-  if (scalars.beta != Value{}) value = value + scalars.beta * convert<Value>(*to);
+  Value value = scaled(scalars.alpha, biased_sum);
+  if (keeps_old(scalars)) value = value + scaled(scalars.beta, convert<Value>(*to));
   *to = convert<Y>(value);
 }

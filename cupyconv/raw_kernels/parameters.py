@@ -16,6 +16,8 @@ from cupyconv.candidate import Card, Kernel, Launch
 from cupyconv.lowering import Axis, Correlation, View, sum_type
 from cupyconv.options import BOUNDARIES
 
+NARROW_LIMIT = 2**31
+
 _FLOAT_TYPES = {
     "e": "Half",
     "E": "Bfloat",
@@ -47,8 +49,7 @@ def view(v: View) -> list[int]:
 def axis(a: Axis) -> list[int]:
     lead = ceil_div(a.before, a.up)
     return [
-        *(a.inputs, a.outputs, a.taps, a.stride, lead, lead * a.up - a.before),
-        *divisor(a.up),
+        *(a.inputs, a.taps, a.stride, lead, lead * a.up - a.before),
         *divisor(math.gcd(a.up, a.dilation)),
         *divisor(a.tap_step),
         a.input_step,
@@ -61,10 +62,19 @@ def boundary(c: Correlation) -> int:
     return BOUNDARIES.index(c.boundary)
 
 
+def _fits_32_bits(c: Correlation) -> bool:
+    """Whether every count and coordinate does, even in a tile that overhangs the array."""
+    reaches = [
+        max(a.inputs, abs(a.before), a.up**2, (a.outputs + 1024 * max(a.up, a.dilation)) * a.stride, (a.taps + a.up) * a.dilation)
+        for a in c.axes
+    ]
+    return max(c.batch, c.channels, *reaches) < NARROW_LIMIT // 4
+
+
 def launch(
     source: tuple[str, str],
     card: Card,
-    dtype: np.dtype[Any],
+    c: Correlation,
     arrays: tuple[View, View, View, View],
     constants: Mapping[str, int | str],
     params: list[int],
@@ -72,7 +82,7 @@ def launch(
     threads: int,
     shared_bytes: int = 0,
 ) -> Launch:
-    """Launch the kernel (file, name) on (x, w, bias, y), for a call whose result is `dtype`."""
+    """Launch the kernel (file, name) on (x, w, bias, y), as a step in computing `c`."""
     x, w, bias, y = arrays
     compiled_in = {
         "ARCH": card.arch,
@@ -80,7 +90,8 @@ def launch(
         "W_TYPE": c_type(w.dtype),
         "BIAS_TYPE": c_type(bias.dtype),
         "Y_TYPE": c_type(y.dtype),
-        "VALUE_TYPE": c_type(sum_type(dtype)),
+        "VALUE_TYPE": c_type(sum_type(c.dtype)),
+        "INDEX_TYPE": "i32" if _fits_32_bits(c) and blocks * threads < NARROW_LIMIT else "i64",
         "PARAM_WORDS": len(params),
         **{name: int(v) if isinstance(v, int) else v for name, v in constants.items()},
     }

@@ -15,6 +15,17 @@ DEVICE unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
+// Hides how a value came about, so that the compiler keeps it and does not derive it again and again.
+DEVICE long long opaque(long long value) {
+  asm("" : "+l"(value));
+  return value;
+}
+
+template <class T>
+DEVICE T* global_pointer(long long address) {
+  return static_cast<T*>(__cvta_global_to_generic(address));
+}
+
 DEVICE float half_to_float(unsigned short bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -16,8 +16,7 @@
 #define __launch_bounds__(...)
 #define __shared__ static
 
-struct Index { unsigned x; };
-static Index threadIdx, blockIdx;
+static struct { unsigned x; } threadIdx, blockIdx;
 
 namespace host {
 constexpr int MAX_THREADS = 256, MAX_COPIES = 512, STACK_BYTES = 1 << 16;
@@ -155,6 +154,8 @@ inline unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
 
 inline char* dynamic_shared() { return host::shared; }
 inline unsigned shared_address(const void* pointer) { return static_cast<const char*>(pointer) - host::shared; }
+inline long long opaque(long long value) { return value; }
+template <class T> T* global_pointer(long long address) { return reinterpret_cast<T*>(address); }
 inline float half_to_float(unsigned short bits) { return host::bits_as<_Float16>(bits); }
 inline unsigned short float_to_half(float value) { return host::bits_as<unsigned short>(_Float16(value)); }
 inline float subtract_unflushed(float a, float b) { return a - b; }

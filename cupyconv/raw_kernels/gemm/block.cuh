@@ -13,9 +13,6 @@
 constexpr int WARPS = ROW_WARPS * COLUMN_WARPS, THREADS = 32 * WARPS;
 constexpr int ROWS = 16 * ROW_TILES * ROW_WARPS, COLUMNS = 8 * COLUMN_TILES * COLUMN_WARPS;
 
-// A transposing ldmatrix reads four cells from each of two slices; this keeps their banks apart.
-static_assert(SLICE_PITCH % 8 == 4);
-
 DEVICE Unit* shared_cells() { return reinterpret_cast<Unit*>(dynamic_shared()); }
 DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int warp_id() { return threadIdx.x / 32; }

@@ -11,27 +11,64 @@
 struct Params {
   Tiling tiling;  // its w_stride counts taps of the packed filter
   Divisor row_blocks, groups, stages_per_box;
-  i64 stages, stages_per_split, split_stride;
-  i64 filters, channels, taps, chunks_per_stage, patch_cell;
+  Count stages, stages_per_split, filters, channels, taps, chunks_per_stage, patch_cell;
+  i64 split_stride;
   View x, y, bias;
+};
+
+struct Steps {
+  int filter[STEP_TABLE];  // for each step of a stage, its place among the packed filters
+  int offset[STEP_TABLE];  // and its place in the patch, in bytes
 };
 
 struct Tables {
   i64 patch[PATCH_TABLE];
-  int filter[STEP_TABLE];  // for each step, its place among the packed filters of the stage
-  int offset[STEP_TABLE];  // and its place in the patch, in bytes
+  Steps steps[2];  // of one box, and of the next
+  alignas(16) Value bias[ROWS / PARTS];
 };
-static_assert(COLUMNS <= PATCH_TABLE, "the epilogue keeps its offsets there");
+static_assert(COLUMNS <= PATCH_TABLE && ROWS <= THREADS, "the epilogue keeps its tables there");
+static_assert(STEP_TABLE <= THREADS && THREADS % ROWS == 0);
+
+// Fills the tables for a box, and returns how many of its taps reach this tile.
+DEVICE int open_box(const Params& p, const Index (&first_output)[4], int index, i64* patch, Steps& steps) {
+  const Tiling& tiling = p.tiling;
+  Taps taps[3];
+  for (int a = 0; a < 3; ++a) taps[a] = taps_of<UPSAMPLED>(tiling.axis[a].axis, first_output[a + 1]);
+  Box box(tiling, taps, index);
+  if (box.taps() == 0) return 0;
+  Index origin[4] = {first_output[0]};
+  for (int a = 0; a < 3; ++a) origin[a + 1] = taps[a].input + box.reach[a];
+  locate<HAS_RUNS, EXTENDED>(tiling.input, origin, tiling.boundary, p.chunks_per_stage, patch, THREADS / 2);
+  int step = threadIdx.x, chunk = step;
+  if (step < p.chunks_per_stage * box.taps()) {
+    Box::Tap tap = box.take_tap(tiling, chunk);
+    steps.filter[step] = chunk * p.taps + tap.weight;
+    steps.offset[step] = (chunk * tiling.input.cells + tap.cell) * sizeof(Unit);
+  }
+  return box.taps();
+}
+
+constexpr int PACKED_STEP = SLICES * ROWS;  // units
 
 DEVICE void copy_filters(const Unit* packed, const int* filter_of_step, int steps) {
-#pragma unroll 2
-  for (u32 cell = threadIdx.x; cell < steps * ROWS; cell += THREADS) {
-    const Unit* from = packed + i64(filter_of_step[cell / ROWS]) * (SLICES * ROWS) + cell % ROWS;
+  constexpr int AT_ONCE = THREADS / ROWS, BATCH = 4;
+  i64 source = opaque(i64(packed + threadIdx.x % ROWS));
+  Unit* cell = shared_cells() + threadIdx.x;
+#pragma unroll 1
+  for (int first = threadIdx.x / ROWS; first < steps; first += BATCH * AT_ONCE, cell += BATCH * THREADS) {
+    u32 filters[BATCH];
 #pragma unroll
-    for (int slice = 0; slice < SLICES; ++slice) {
-      Unit* to = shared_cells() + slice * SLICE_PITCH + cell;
-      if constexpr (ARCH >= 80) copy_async(to, from + slice * ROWS);
-      else *to = from[slice * ROWS];
+    for (int i = 0; i < BATCH; ++i) filters[i] = filter_of_step[smaller(first + i * AT_ONCE, steps - 1)];
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      const Unit* from = global_pointer<const Unit>(source + u64(filters[i]) * (PACKED_STEP * sizeof(Unit)));
+#pragma unroll
+      for (int slice = 0; slice < SLICES; ++slice) {
+        Unit* to = cell + i * THREADS + slice * SLICE_PITCH;
+        if (first + i * AT_ONCE >= steps) continue;
+        if constexpr (ARCH >= 80) copy_async(to, from + slice * ROWS);
+        else *to = from[slice * ROWS];
+      }
     }
   }
 }
@@ -61,7 +98,7 @@ KERNEL(gemm_correlate, THREADS, BLOCKS_PER_SM) {
   __shared__ Tables tables;
   const Tiling& tiling = p.tiling;
   int index = blockIdx.x, row_block = take(index, p.row_blocks);
-  i64 first_output[4];
+  Index first_output[4];
   take_tile(tiling, index, first_output);
   int group = take(index, p.groups), split = index;
 
@@ -70,47 +107,40 @@ KERNEL(gemm_correlate, THREADS, BLOCKS_PER_SM) {
   Loop loop(retired);
   aim_fragments(loop, p);
 
-  int chunks = p.chunks_per_stage, all_chunks = (int(p.channels) + CHUNK - 1) / CHUNK;
+  int chunks = p.chunks_per_stage, all_chunks = (p.channels + CHUNK - 1) / CHUNK;
   const Unit* packed = reinterpret_cast<const Unit*>(w) +
-                       (group * p.row_blocks.value + row_block) * all_chunks * p.taps * (SLICES * ROWS);
-  int stage = split * int(p.stages_per_split), end = smaller<i64>(p.stages, stage + p.stages_per_split);
-  while (stage < end) {
-    int box_index = stage, first_part = take(box_index, p.stages_per_box);
-    int parts = smaller(end - stage, int(p.stages_per_box.value) - first_part);
-    stage += parts;
+                       i64(group * p.row_blocks.value + row_block) * all_chunks * p.taps * PACKED_STEP;
+  Stager<X, X_DEPTH, X_ROUNDS, X_VECTOR, X_RAGGED> input(tiling.input, tables.patch);
+  int stage = split * p.stages_per_split, end = smaller<int>(p.stages, stage + p.stages_per_split);
+  int box = stage, part = take(box, p.stages_per_box);
 
-    Taps taps[3];
-    for (int a = 0; a < 3; ++a) taps[a] = taps_of<UPSAMPLED>(tiling.axis[a].axis, first_output[a + 1]);
-    Box box(tiling, taps, box_index);
-    int box_taps = box.taps();
-    if (box_taps == 0) continue;
-    i64 origin[4] = {first_output[0]};
-    for (int a = 0; a < 3; ++a) origin[a + 1] = taps[a].input + box.reach[a];
-    locate<EXTENDED>(tiling.input, origin, tiling.boundary, chunks, tables.patch, THREADS / 2);
-    static_assert(STEP_TABLE <= THREADS);
-    if (threadIdx.x < chunks * box_taps) {
-      int chunk = threadIdx.x;
-      Box::Tap tap = box.take_tap(tiling, chunk);
-      tables.filter[threadIdx.x] = chunk * p.taps + tap.weight;
-      tables.offset[threadIdx.x] = (chunk * int(tiling.input.cells) + tap.cell) * sizeof(Unit);
+  // Each turn stores the stage that waits in registers, starts loading the next, and computes.
+  int steps = 0, chunk = 0, box_taps = 0, table = 0;  // of the waiting stage
+  while (true) {
+    const int* offsets = tables.steps[table].offset;
+    if (steps > 0) {
+      copy_filters(packed + i64(chunk * p.taps) * PACKED_STEP, tables.steps[table].filter, steps);
+      input.template finish<false, false>(shared_cells() + p.patch_cell);
+      stage += 1, part += 1;
+      if (part == p.stages_per_box.value) box += 1, part = 0, box_taps = 0;
     }
-    __syncthreads();  // the tables are ready
-
-    for (int part = first_part; part < first_part + parts; ++part) {
-      int chunk = part * chunks, steps = smaller(chunks, all_chunks - chunk) * box_taps;
-      copy_filters(packed + chunk * p.taps * (SLICES * ROWS), tables.filter, steps);
-      Stager<X, X_DEPTH, X_VECTOR, X_RAGGED> input{tiling.input, tables.patch, x + p.x.at(0, group, chunk * CHUNK),
-                                                   smaller(chunks * CHUNK, int(p.channels) - chunk * CHUNK)};
+    if (box_taps == 0 && stage < end) {
+      if (X_ROUNDS) __syncthreads();  // all rounds have read the patch table
+      table ^= 1;
 #pragma unroll 1
-      for (int round = 0; round * input.ROUND < input.cells; ++round) {
-        input.fetch(round);
-        input.template store<false, false>(round, shared_cells() + p.patch_cell);
-      }
-      if constexpr (ARCH >= 80) wait_for_copies();
-      __syncthreads();  // the stage is ready
-      loop.run(steps, tables.offset);
-      __syncthreads();  // the stage and the tables may be overwritten
+      while (stage < end && (box_taps = open_box(p, first_output, box, tables.patch, tables.steps[table])) == 0)
+        stage += p.stages_per_box.value - part, box += 1, part = 0;
     }
+    if constexpr (ARCH >= 80) wait_for_copies();
+    __syncthreads();  // this stage and the next one's tables are ready
+
+    chunk = part * chunks;
+    if (stage < end)
+      input.start(x + p.x.at(0, group, chunk * CHUNK), smaller<int>(chunks * CHUNK, p.channels - chunk * CHUNK));
+    loop.run(steps, offsets);
+    __syncthreads();  // the stage and the tables may be overwritten
+    if (stage >= end) break;
+    steps = smaller(chunks, all_chunks - chunk) * box_taps;
   }
 
   loop.spill(shared_tile(), TILE_PITCH);
@@ -118,12 +148,12 @@ KERNEL(gemm_correlate, THREADS, BLOCKS_PER_SM) {
 #pragma unroll 1
   for (int position = threadIdx.x; position < positions; position += THREADS) {
     int rest = position;
-    tables.patch[position] = offset_of<0, 3, false>(tiling.output, first_output, CONSTANT, rest);
+    tables.patch[position] = offset_of<0, 3, false, false>(tiling.output, first_output, CONSTANT, rest);
   }
+  int filter = row_block * (ROWS / PARTS), filters = smaller(ROWS / PARTS, int(p.filters) - filter);
+  if (threadIdx.x < filters) tables.bias[threadIdx.x] = bias_at(bias, p.bias.at(0, group, filter + threadIdx.x));
   __syncthreads();
-  int filter = row_block * (ROWS / PARTS);
-  write_tile(y + p.y.at(0, group, filter) + split * p.split_stride, scalars,
-             smaller(ROWS / PARTS, int(p.filters) - filter), p.y.channel, positions, tables.patch,
-             [](int row, int position) { return sum_at<Value>(row, position); },
-             [&](int row) { return bias_at(bias, p.bias.at(0, group, filter + row)); });
+  Y* corner = y + p.y.at(0, group, filter) + split * p.split_stride;
+  write_tile({corner, filters, positions, p.y.channel, tables.patch, tables.bias}, scalars,
+             [](int row, int position) { return sum_at<Value>(row, position); });
 }

@@ -31,7 +31,8 @@ class Estimates(NamedTuple):
     chunks: Grid  # in a stage
     splits: Grid
     tiles: Grid
-    cells: Grid
+    cells: Grid  # in a stage
+    depth: Grid
 
 
 def candidates(c: Correlation, card: Card, fmt: Format, count: int) -> list[Candidate]:
@@ -75,7 +76,7 @@ def _estimate(c: Correlation, card: Card, block: Block, o: tiling.Options) -> Es
     share = stages / all_stages
     steps = share * (all_chunks * c.taps / math.prod(min(axis.up, axis.outputs) for axis in c.axes))
     patches = share * o.box_count * all_chunks
-    depth = block.depth(c.x)
+    depth = block.depth(c.x, chunks * o.cells, block.spare_registers)
     rounds = np.ceil(chunks * o.cells / (shape.threads * depth))
     row_bytes = cost.row_bytes(c.x, o.patch_columns, o.row_span)
     straddling = np.where(o.width % 8 == 0, 0, np.minimum(8 / o.width, 1))
@@ -96,7 +97,7 @@ def _estimate(c: Correlation, card: Card, block: Block, o: tiling.Options) -> Es
     seconds += cost.finishing_seconds(splits, finish.bytes_per_split(c))
     seconds += finish.LAUNCH_SECONDS + packed_bytes / finish.BYTES_PER_SECOND
     feasible = (room >= 1) & (o.positions <= shape.columns) & (blocks < 2**31) & (all_stages < 2**31)
-    return Estimates(np.where(feasible, seconds, np.inf), column_tiles, chunks, splits, o.tile_count, o.cells)
+    return Estimates(np.where(feasible, seconds, np.inf), column_tiles, chunks, splits, o.tile_count, chunks * o.cells, depth)
 
 
 def _candidate(
@@ -111,6 +112,7 @@ def _candidate(
     splits: int,
     tiles: int,
     cells: int,
+    depth: int,
 ) -> Candidate:
     shape, fmt = block.shape, block.format
     packed = View(SCRATCH, c.dtype, 0, 0, 0, 0)
@@ -126,20 +128,20 @@ def _candidate(
     steps = chunks * math.prod(axis.size for axis in box)
     params = tiling.parameters_of(c, tile, box)
     params += [*divisor(row_blocks), *divisor(c.groups), *divisor(parts)]
-    params += [stages, ceil_div(stages, splits), route.split_stride]
-    params += [c.filters, c.channels, c.taps, chunks, steps * shape.rows]
+    params += [stages, ceil_div(stages, splits), c.filters, c.channels, c.taps]
+    params += [chunks, steps * shape.rows, route.split_stride]
     params += [*parameters.view(c.x), *parameters.view(c.y), *parameters.view(c.bias)]
     constants = {
         **block.constants(column_tiles, steps, ceil_div(stages, splits)),
-        **block.loading("X", c.x, c.channels, [axis.x_stride for axis in c.axes]),
-        **tiling.constants_of(c),
+        **block.loading("X", c.x, c.channels, [axis.x_stride for axis in c.axes], cells, depth),
+        **tiling.constants_of(c, box),
         "STEP_TABLE": STEP_TABLE,
         "ROWS_FASTEST": c.filters_are_fastest and c.filters > 1,
     }
     launch = parameters.launch(
         ("gemm/correlate.cu", "gemm_correlate"),
         card,
-        c.dtype,
+        c,
         (c.x, packed, c.bias, c.y),
         constants,
         params,
@@ -168,5 +170,5 @@ def _pack(c: Correlation, card: Card, block: Block, packed: View) -> Launch:
     }
     arrays = (no_bias(c.dtype), c.w, no_bias(c.dtype), packed)
     return parameters.launch(
-        ("gemm/pack.cu", "gemm_pack_filters"), card, c.dtype, arrays, constants, params, ceil_div(cells, PACK_THREADS), PACK_THREADS
+        ("gemm/pack.cu", "gemm_pack_filters"), card, c, arrays, constants, params, ceil_div(cells, PACK_THREADS), PACK_THREADS
     )

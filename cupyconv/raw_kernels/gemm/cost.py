@@ -60,7 +60,7 @@ def seconds(
     threads, resident = block.shape.threads, block.shape.blocks_per_multiprocessor
     instructions = instructions + (BLOCK_INSTRUCTIONS + WRITE_INSTRUCTIONS / threads * sums)
     busy = np.maximum((mma + INSTRUCTION * instructions) * (threads / 128), LOAD_BYTE * loaded_bytes)
-    waiting = stages * (STAGE_LATENCY + ROUND_LATENCY * rounds) + BLOCK_LATENCY
+    waiting = stages * (STAGE_LATENCY + ROUND_LATENCY * (rounds - 1)) + BLOCK_LATENCY
     queue = np.ceil(blocks / card.multiprocessors)
     exposed = waiting * waiting / (waiting + (np.minimum(queue, resident) - 1) * busy)
     cycles: Grid = queue * busy + np.ceil(queue / resident) * exposed

@@ -40,27 +40,26 @@ struct SplitFloat {
   using Sum = float;
   static constexpr int CHANNELS = 8, PLANES = 2;
 
-  template <bool LEFT, bool TRANSPOSED>
+  static DEVICE bool is_extreme(float magnitude) { return !(magnitude < 0x1p127f); }
+
+  // EXTREME allows for values that is_extreme() objects to.
+  template <bool LEFT, bool TRANSPOSED, bool EXTREME>
   static DEVICE void encode(const float (&values)[8], u32 (&words)[2][8]) {
-    float magnitude = 0, whole[8], low[8];
+    float whole[8], low[8];
 #pragma unroll
     for (int c = 0; c < 8; ++c) {
-      magnitude += fabsf(values[c]);
       whole[c] = values[c];
       words[0][c] = round_to_tf32(values[c]);
-      low[c] = subtract_unflushed(values[c], __uint_as_float(words[0][c]));
-    }
-    if (!(magnitude < 0x1p127f)) {
       // Rounding up could overflow, so the largest values are cut instead. NaN and infinity go
       // through the high product alone, and so act exactly as in the plain sum.
-#pragma unroll
-      for (int c = 0; c < 8; ++c) {
-        if (fabsf(whole[c]) < 0x1p127f) continue;
-        bool finite = isfinite(whole[c]);
-        u32 bits = whole[c] != whole[c] ? 0x7fc00000 : __float_as_uint(whole[c]);
-        words[0][c] = bits & 0xffffe000;
-        low[c] = finite ? whole[c] - __uint_as_float(words[0][c]) : 0;
-        whole[c] = finite ? __uint_as_float(bits & 0xffff0000) : 0;
+      if (EXTREME && isfinite(values[c]) && is_extreme(fabsf(values[c]))) {
+        words[0][c] = __float_as_uint(values[c]) & 0xffffe000;
+        whole[c] = __uint_as_float(words[0][c] & 0xffff0000);
+      }
+      low[c] = subtract_unflushed(values[c], __uint_as_float(words[0][c]));
+      if (EXTREME && !isfinite(values[c])) {
+        if (values[c] != values[c]) words[0][c] = 0x7fc00000;
+        whole[c] = low[c] = 0;
       }
     }
     const float *first = LEFT ? whole : low, *second = LEFT ? low : whole;
@@ -86,7 +85,7 @@ struct OneWordFloat {
   using Sum = float;
   static constexpr int CHANNELS = 8, PLANES = 1;
 
-  template <bool LEFT, bool TRANSPOSED>
+  template <bool LEFT, bool TRANSPOSED, bool EXTREME>
   static DEVICE void encode(const float (&values)[8], u32 (&words)[1][8]) {
 #pragma unroll
     for (int c = 0; c < 8; ++c) {
@@ -114,7 +113,7 @@ struct Double {
   using Sum = double;
   static constexpr int CHANNELS = 8, PLANES = 2;
 
-  template <bool LEFT, bool TRANSPOSED>
+  template <bool LEFT, bool TRANSPOSED, bool EXTREME>
   static DEVICE void encode(const double (&values)[8], u32 (&words)[2][8]) {
 #pragma unroll
     for (int c = 0; c < 8; ++c) words[0][c] = __double2loint(values[c]), words[1][c] = __double2hiint(values[c]);
@@ -142,7 +141,7 @@ struct SixteenBit {
   using Sum = float;
   static constexpr int CHANNELS = 16, PLANES = 1;
 
-  template <bool LEFT, bool TRANSPOSED>
+  template <bool LEFT, bool TRANSPOSED, bool EXTREME>
   static DEVICE void encode(const T (&values)[16], u32 (&words)[1][8]) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) words[0][i] = values[2 * i].bits | u32(values[2 * i + 1].bits) << 16;
@@ -171,11 +170,8 @@ constexpr int CHUNK = Format::CHANNELS / PARTS;   // channels of the arrays in a
 struct alignas(16) Unit { u32 words[4]; };
 constexpr int SLICES = 2 * Format::PLANES;
 
-// Encodes the CHUNK elements in `raw`, and stores the units `slice_pitch` units apart.
-// LEFT is the operand that gives the product its rows.
-template <bool LEFT, bool TRANSPOSED, class T>
-DEVICE void store_chunk(const T (&raw)[CHUNK], Unit* to, int slice_pitch) {
-  Operand values[Format::CHANNELS];
+template <class T>
+DEVICE void to_operands(const T (&raw)[CHUNK], Operand (&values)[Format::CHANNELS]) {
 #pragma unroll
   for (int c = 0; c < CHUNK; ++c) {
     if constexpr (PARTS == 2) {
@@ -185,8 +181,16 @@ DEVICE void store_chunk(const T (&raw)[CHUNK], Unit* to, int slice_pitch) {
       values[c] = convert<Operand>(raw[c]);
     }
   }
+}
+
+// Encodes the CHUNK elements in `raw`, and stores the units `slice_pitch` units apart.
+// LEFT is the operand that gives the product its rows.
+template <bool LEFT, bool TRANSPOSED, bool EXTREME, class T>
+DEVICE void store_chunk(const T (&raw)[CHUNK], Unit* to, int slice_pitch) {
+  Operand values[Format::CHANNELS];
+  to_operands(raw, values);
   u32 words[Format::PLANES][8];
-  Format::template encode<LEFT, TRANSPOSED>(values, words);
+  Format::template encode<LEFT, TRANSPOSED, EXTREME>(values, words);
 #pragma unroll
   for (int slice = 0; slice < SLICES; ++slice) {
     const u32* from = words[slice / 2] + slice % 2 * 4;

@@ -5,7 +5,7 @@
 #include "formats.cuh"
 
 struct Params {
-  i64 cells, filters, channels;
+  Count cells, filters, channels;
   Divisor row_blocks, chunks, taps[3];
   View w;
   i64 tap_stride[3];
@@ -19,22 +19,23 @@ DEVICE T row_of(T value, int part) {
 }
 
 KERNEL(gemm_pack_filters, PACK_THREADS) {
-  i64 index = i64(blockIdx.x) * PACK_THREADS + threadIdx.x;
+  Index index = Index(blockIdx.x) * PACK_THREADS + int(threadIdx.x);
   if (index >= p.cells) return;
   // A warp takes 4 rows of 8 taps: whole sectors both in w and in the result.
   int row = index % 4;
   index /= 4;
-  i64 w_at = 0, tap = 0, taps = 1;
+  i64 w_at = 0;
+  Index tap = 0, taps = 1;
 #pragma unroll
   for (int a = 2; a >= 0; --a) {
-    i64 along = take(index, p.taps[a]);
+    Index along = take(index, p.taps[a]);
     w_at += along * p.tap_stride[a], tap += along * taps, taps *= p.taps[a].value;
   }
   row += index % (PACKED_ROWS / 4) * 4;
   index /= PACKED_ROWS / 4;
-  Unit* to = reinterpret_cast<Unit*>(y) + (index * taps + tap) * SLICES * PACKED_ROWS + row;
-  i64 channel = take(index, p.chunks) * CHUNK;
-  i64 filter = (take(index, p.row_blocks) * PACKED_ROWS + row) / PARTS;
+  Unit* to = reinterpret_cast<Unit*>(y) + i64(index * taps + tap) * SLICES * PACKED_ROWS + row;
+  Index channel = take(index, p.chunks) * CHUNK;
+  Index filter = (take(index, p.row_blocks) * PACKED_ROWS + row) / PARTS;
   w_at += p.w.at(filter, index, channel);
 
   Value values[CHUNK];
@@ -44,5 +45,5 @@ KERNEL(gemm_pack_filters, PACK_THREADS) {
     Value value = present ? convert<Value>(w[w_at + c * p.w.channel]) : Value{};
     values[c] = row_of(conjugate_if<CONJUGATE_W>(value), row % 2);
   }
-  store_chunk<true, false>(values, to, PACKED_ROWS);
+  store_chunk<true, false, true>(values, to, PACKED_ROWS);
 }

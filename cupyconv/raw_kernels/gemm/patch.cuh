@@ -13,33 +13,41 @@
 // outputs always read neighbouring cells.
 struct PatchAxis {
   Divisor cells, length;
-  i64 run_step, step, size, stride;
+  Count run_step, step, size;
+  i64 stride;  // in bytes, as are all offsets here
 };
 
 struct Patch {
   PatchAxis axis[4];
-  i64 rows, cells;  // in one chunk
+  Count rows, cells;      // in one chunk
+  i64 column_reciprocal;  // ceil(2^31 / columns), which divides a cell's number with no correction
   i64 channel_stride;
 
   DEVICE int columns() const { return axis[3].cells.value; }
 };
 
-// The offset of a cell that holds zero. The sum of two entries is still far from any real offset.
+// The offset of a cell that holds zero. An address plus one or two of these is negative.
 constexpr i64 NOWHERE = -(1LL << 62);
 DEVICE bool exists(i64 offset) { return int(offset >> 32) > int(NOWHERE >> 33); }
 
 // The part of a cell's offset that axes FIRST to LAST give. It takes their digits from `cell`.
-template <int FIRST, int LAST, bool EXTENDS>
-DEVICE i64 offset_of(const Patch& patch, const i64 (&origin)[4], i64 boundary, int& cell) {
+template <int FIRST, int LAST, bool RUNS, bool EXTENDS>
+DEVICE i64 offset_of(const Patch& patch, const Index (&origin)[4], int boundary, int& cell) {
   i64 offset = 0;
   bool inside = true;
 #pragma unroll
   for (int a = LAST; a >= FIRST; --a) {
     const PatchAxis& axis = patch.axis[a];
-    int run = take(cell, axis.cells), along = a == 0 ? run : take(run, axis.length);
-    i64 index = origin[a] + (a == 0 ? along : run * axis.run_step + along * axis.step);
+    int along = take(cell, axis.cells);
+    Index index = origin[a];
+    if (RUNS && a > 0) {
+      int run = along;
+      along = take(run, axis.length);
+      index += run * axis.run_step;
+    }
+    index += a > 0 ? along * axis.step : along;
     if (EXTENDS && a > 0) index = source_of(boundary, axis.size, index);
-    inside &= u64(index) < u64(axis.size);
+    inside &= within(index, axis.size);
     offset += u64(index) * axis.stride;
   }
   return inside ? offset : NOWHERE;
@@ -47,65 +55,108 @@ DEVICE i64 offset_of(const Patch& patch, const i64 (&origin)[4], i64 boundary, i
 
 // Fills `table` with the patch's columns, then the rows of `chunks` chunks. Rows and columns start
 // on different warps, and `first_thread` moves both, so that a block's small tables fill at once.
-template <bool EXTENDS>
-DEVICE void locate(const Patch& patch, const i64 (&origin)[4], i64 boundary, int chunks, i64* table,
-                   int first_thread = 0) {
+template <bool RUNS, bool EXTENDS>
+DEVICE void locate(const Patch& patch, const Index (&origin)[4], int boundary, int chunks, i64* table,
+                   int first_thread) {
   int thread = (threadIdx.x + THREADS - first_thread) % THREADS;
 #pragma unroll 1
-  for (int row = thread; row < chunks * int(patch.rows); row += THREADS) {
+  for (int row = thread; row < chunks * patch.rows; row += THREADS) {
     int chunk = row;
-    i64 offset = offset_of<0, 2, EXTENDS>(patch, origin, boundary, chunk);
+    i64 offset = offset_of<0, 2, RUNS, EXTENDS>(patch, origin, boundary, chunk);
     table[patch.columns() + row] = exists(offset) ? offset + chunk * CHUNK * patch.channel_stride : NOWHERE;
   }
 #pragma unroll 1
   for (int column = THREADS - 1 - thread; column < patch.columns(); column += THREADS) {
     int rest = column;
-    table[column] = offset_of<3, 3, EXTENDS>(patch, origin, boundary, rest);
+    table[column] = offset_of<3, 3, RUNS, EXTENDS>(patch, origin, boundary, rest);
   }
 }
 
-// Moves a patch to shared memory in rounds of DEPTH cells a thread. All loads of a round are in
-// flight together, which is why fetch() and store() are apart.
-// VECTOR: a chunk is contiguous and aligned. RAGGED: the last chunk may lack channels.
-template <class T, int DEPTH, bool VECTOR, bool RAGGED>
-struct Stager {
-  static constexpr int ROUND = DEPTH * THREADS;
+// Moves a patch to shared memory through registers, in rounds of DEPTH cells a thread.
+// start() issues the loads of the first round, which then arrive while the previous stage is
+// computed. ROUNDS: there may be more rounds. VECTOR: a chunk is contiguous and aligned.
+// RAGGED: the last chunk may lack channels.
+template <class T, int DEPTH, bool ROUNDS, bool VECTOR, bool RAGGED>
+class Stager {
+ public:
+  DEVICE Stager(const Patch& patch, const i64* table) : patch(patch), table(table) {}
+
+  DEVICE void start(const T* first_channel, int channel_count) {
+    array = opaque(i64(first_channel)), channels = channel_count;
+    fetch(threadIdx.x);
+  }
+
+  template <bool LEFT, bool TRANSPOSED>
+  DEVICE void finish(Unit* to) {
+#pragma unroll 1
+    for (int first = threadIdx.x;;) {
+      store<LEFT, TRANSPOSED>(first, to);
+      first += DEPTH * THREADS;
+      if (!ROUNDS || first >= cells()) break;
+      fetch(first);
+    }
+  }
+
+ private:
   struct alignas(VECTOR ? 16 : alignof(T)) Chunk { T channel[CHUNK]; };
+  static_assert(!(VECTOR && RAGGED));
 
   const Patch& patch;
   const i64* table;
-  const T* array;  // at the first channel
+  i64 array;
   int channels;
-  int cells = (channels + CHUNK - 1) / CHUNK * int(patch.cells);
   Chunk chunks[DEPTH];
 
-  DEVICE void fetch(int round) {
+  DEVICE int cells() const { return u32(channels + CHUNK - 1) / CHUNK * int(patch.cells); }
+
+  DEVICE void fetch(int first) {
+    i64 addresses[DEPTH];
 #pragma unroll
     for (int i = 0; i < DEPTH; ++i) {
-      int cell = round * ROUND + i * THREADS + threadIdx.x;
-      int row = smaller(cell, cells - 1), column = take(row, patch.axis[3].cells);
-      i64 offset = table[column] + table[patch.columns() + row];
-      bool present = cell < cells && exists(offset);
-      int count = RAGGED && cell >= channels / CHUNK * int(patch.cells) ? channels % CHUNK : CHUNK;
-      const T* from = array + (present ? offset : 0);
+      int cell = smaller(first + i * THREADS, cells() - 1), row = __umulhi(2 * cell, u32(patch.column_reciprocal));
+      addresses[i] = opaque(array + table[cell - row * patch.columns()] + table[patch.columns() + row]);
+    }
+#pragma unroll
+    for (int i = 0; i < DEPTH; ++i) {
+      int cell = first + i * THREADS;
+      int count = RAGGED && cell >= u32(channels) / CHUNK * int(patch.cells) ? u32(channels) % CHUNK : CHUNK;
+      chunks[i] = {};
+      if (cell >= cells() || addresses[i] < 0) continue;
       if constexpr (VECTOR) {
-        static_assert(!RAGGED);
-        chunks[i] = {};
-        if (present) chunks[i] = *reinterpret_cast<const Chunk*>(from);
+        chunks[i] = *global_pointer<const Chunk>(addresses[i]);
       } else {
 #pragma unroll
-        for (int c = 0; c < CHUNK; ++c, from += patch.channel_stride)
-          chunks[i].channel[c] = present && c < count ? *from : T{};
+        for (int c = 0; c < CHUNK; ++c)
+          if (c < count) chunks[i].channel[c] = *global_pointer<const T>(addresses[i] + c * patch.channel_stride);
       }
     }
   }
 
   template <bool LEFT, bool TRANSPOSED>
-  DEVICE void store(int round, Unit* to) const {
+  DEVICE void store(int first, Unit* to) const {
+    // One test for the whole round keeps the care for extreme values off the usual path.
+    if constexpr (same<Format, SplitFloat>) {
+      float magnitude = 0;
+#pragma unroll
+      for (int i = 0; i < DEPTH; ++i) {
+        Operand values[Format::CHANNELS];
+        to_operands(chunks[i].channel, values);
+        float sum = fabsf(convert<float>(values[0]));
+#pragma unroll
+        for (int c = 1; c < Format::CHANNELS; ++c) sum += fabsf(convert<float>(values[c]));
+        magnitude += sum;
+      }
+      if (SplitFloat::is_extreme(magnitude)) return encode<LEFT, TRANSPOSED, true>(first, to);
+    }
+    encode<LEFT, TRANSPOSED, false>(first, to);
+  }
+
+  template <bool LEFT, bool TRANSPOSED, bool EXTREME>
+  DEVICE void encode(int first, Unit* to) const {
 #pragma unroll
     for (int i = 0; i < DEPTH; ++i) {
-      int cell = round * ROUND + i * THREADS + threadIdx.x;
-      if (cell < cells) store_chunk<LEFT, TRANSPOSED>(chunks[i].channel, to + cell, SLICE_PITCH);
+      int cell = first + i * THREADS;
+      if (cell < cells()) store_chunk<LEFT, TRANSPOSED, EXTREME>(chunks[i].channel, to + cell, SLICE_PITCH);
     }
   }
 };

@@ -8,9 +8,9 @@ struct TiledAxis {
   Divisor tiles;     // in each phase
   Divisor box_step;  // a box takes every box_step-th of those taps
   Divisor boxes;
-  i64 box_size;
+  Count box_size;
   Divisor runs;      // tap j of a box reads run j % runs of the patch, `shift * (j / runs)` cells in
-  i64 shift;
+  Count shift;
 };
 
 struct Tiling {
@@ -22,7 +22,7 @@ struct Tiling {
 
 // Takes a tile's digits from `index`, and gives its first output. Phases come first, so that tiles
 // that interleave in memory run at the same time and meet in L2.
-DEVICE void take_tile(const Tiling& tiling, int& index, i64 (&first)[4]) {
+DEVICE void take_tile(const Tiling& tiling, int& index, Index (&first)[4]) {
 #pragma unroll
   for (int a = 2; a >= 0; --a) first[a + 1] = PHASED ? take(index, tiling.axis[a].phases) : 0;
 #pragma unroll
@@ -50,8 +50,8 @@ DEVICE int cell_of_position(const Tiling& tiling, int position, const int (&limi
 
 struct Box {
   int count[3];
-  i64 first_tap[3];  // in the filter
-  i64 reach[3];      // from the input of an output's first tap to that of the box's first tap
+  Index first_tap[3];  // in the filter
+  Index reach[3];      // from the input of an output's first tap to that of the box's first tap
 
   // Takes the box's digits from `index`.
   DEVICE Box(const Tiling& tiling, const Taps (&taps)[3], int& index) {
@@ -85,7 +85,7 @@ struct Box {
       int j = u32(index) % u32(count[a]);
       index = u32(index) / u32(count[a]);
       tap.weight += (first_tap[a] + j * t.box_step.value * t.axis.tap_step.value) * t.axis.w_stride;
-      int run = take(j, t.runs);
+      int run = HAS_RUNS ? take(j, t.runs) : 0;
       tap.cell += (run * int(input.length.value) + j * int(t.shift)) * pitch;
       pitch *= int(input.cells.value);
     }

@@ -148,16 +148,17 @@ def parameters_of(c: Correlation, tile: Tile, box: Box) -> list[int]:
 def _patch(axes: list[tuple[int, int, int, int, int, int]], view: View) -> list[int]:
     """The fields of `Patch`, from axes of (runs, length, run_step, step, size, stride)."""
     params = []
-    for runs, length, *rest in axes:
-        params += [*divisor(runs * length), *divisor(length), *rest]
+    for runs, length, *rest, stride in axes:
+        params += [*divisor(runs * length), *divisor(length), *rest, stride * view.dtype.itemsize]
     *outer, columns = (runs * length for runs, length, *_ in axes)
-    return [*params, math.prod(outer), math.prod(outer) * columns, view.channel]
+    return [*params, math.prod(outer), math.prod(outer) * columns, ceil_div(2**31, columns), view.channel * view.dtype.itemsize]
 
 
-def constants_of(c: Correlation) -> dict[str, int | str]:
+def constants_of(c: Correlation, box: Box) -> dict[str, int | str]:
     return {
         "UPSAMPLED": c.upsamples,
         "PHASED": any(lattice.phases > 1 for lattice in lattices(c)),
+        "HAS_RUNS": any(axis.runs > 1 or axis.shift > 1 for axis in box),
         "EXTENDED": c.extends,
     }
 

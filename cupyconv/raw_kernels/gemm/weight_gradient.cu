@@ -10,16 +10,20 @@
 struct Params {
   Tiling tiling;
   Divisor row_blocks, channel_blocks, groups;
-  i64 tiles, tiles_per_split, split_stride;
-  i64 filters, channels, chunks_per_block, patch_cell, output_table;
+  Count tiles, tiles_per_split, filters, channels, chunks_per_block, patch_cell, output_table;
+  i64 split_stride;
   View x, dy, dw;
 };
 
 struct Tables {
   i64 patch[PATCH_TABLE];
   int offset[POSITION_TABLE];  // for each position of the tile, its place in the patch, in bytes
+  alignas(16) Value no_bias[ROWS / PARTS];
 };
 static_assert(COLUMNS <= PATCH_TABLE && COLUMNS <= POSITION_TABLE, "the epilogue keeps its columns there");
+
+// A transposing ldmatrix reads four cells from each of two slices; this keeps their banks apart.
+static_assert(SLICE_PITCH % 8 == 4);
 
 constexpr int STEP = Format::CHANNELS;  // positions in one mma step
 constexpr int OCTETS_PER_CHUNK = Format::CHANNELS / 8;
@@ -49,6 +53,34 @@ DEVICE void aim_fragments(Loop& loop, const Params& p, const Box& box, int chann
   }
 }
 
+struct Tile {
+  Index first[4];  // output
+  int size[4];     // less than a whole tile at the far edges
+  bool whole = true, empty = false;
+
+  DEVICE Tile(const Tiling& tiling, int index) {
+    take_tile(tiling, index, first);
+#pragma unroll
+    for (int a = 0; a < 4; ++a) {
+      const PatchAxis& axis = tiling.output.axis[a];
+      Index left = axis.size - first[a];
+      empty |= left <= 0;
+      if (PHASED && a > 0 && left > 0) left = (left + axis.step - 1) / tiling.axis[a - 1].phases;
+      size[a] = smaller<Index>(left, axis.cells.value);
+      whole &= left >= axis.cells.value;
+    }
+  }
+};
+
+DEVICE void locate_operands(const Params& p, const Box& box, const Tile& tile, i64* table) {
+  const Tiling& tiling = p.tiling;
+  Index origin[4] = {tile.first[0]};
+  for (int a = 0; a < 3; ++a)
+    origin[a + 1] = taps_of<false>(tiling.axis[a].axis, tile.first[a + 1]).input + box.reach[a];
+  locate<HAS_RUNS, EXTENDED>(tiling.input, origin, tiling.boundary, p.chunks_per_block, table, 0);
+  locate<false, false>(tiling.output, tile.first, CONSTANT, ROWS / STEP, table + p.output_table, THREADS / 2);
+}
+
 // A complex product dy * conj(x) is put together from its four real ones.
 template <class T>
 DEVICE T sum_at(int filter, int column) {
@@ -75,45 +107,45 @@ KERNEL(gemm_weight_gradient, THREADS, BLOCKS_PER_SM) {
   Loop loop(retired);
   aim_fragments(loop, p, box, channels);
 
+  Stager<X, X_DEPTH, X_ROUNDS, X_VECTOR, X_RAGGED> input(tiling.input, tables.patch);
+  Stager<W, W_DEPTH, W_ROUNDS, W_VECTOR, W_RAGGED> gradient(tiling.output, tables.patch + p.output_table);
   int positions = tiling.output.cells;
-  i64* output_table = tables.patch + p.output_table;
-  int tile = split * int(p.tiles_per_split), end = smaller<i64>(p.tiles, tile + p.tiles_per_split);
-  for (; tile < end; ++tile) {
-    i64 first_output[4], origin[4];
-    int digits = tile;
-    take_tile(tiling, digits, first_output);
-    origin[0] = first_output[0];
-    for (int a = 0; a < 3; ++a)
-      origin[a + 1] = taps_of<false>(tiling.axis[a].axis, first_output[a + 1]).input + box.reach[a];
-    int limit[4];
-    bool empty = false;
-    for (int a = 0; a < 4; ++a) {
-      const PatchAxis& axis = tiling.output.axis[a];
-      i64 left = smaller(axis.size - first_output[a], axis.cells.value * axis.step);
-      empty |= left <= 0;
-      limit[a] = PHASED && a > 0 && left > 0 ? int(left + axis.step - 1) / tiling.axis[a - 1].phases : int(left);
-    }
-    if (empty) continue;
-    locate<EXTENDED>(tiling.input, origin, tiling.boundary, chunks, tables.patch);
-    locate<false>(tiling.output, first_output, CONSTANT, ROWS / Format::CHANNELS, output_table, THREADS / 2);
-    __syncthreads();  // the tables are ready, and the last stage may be overwritten
+  int tile = split * p.tiles_per_split, end = smaller<int>(p.tiles, tile + p.tiles_per_split);
 
-    Stager<X, X_DEPTH, X_VECTOR, X_RAGGED> input{tiling.input, tables.patch, x + p.x.at(0, group, channel), channels};
-    Stager<W, W_DEPTH, W_VECTOR, W_RAGGED> gradient{tiling.output, output_table, w + p.dy.at(0, group, filter), filters};
+  // Each turn stores the tile that waits in registers, starts loading the next, and computes.
+  bool waiting = false, whole = false, same_offsets = false;
+  while (true) {
+    if (waiting) {
+      input.template finish<false, true>(shared_cells() + p.patch_cell);
+      gradient.template finish<true, true>(shared_cells());
+      if (!same_offsets) {
+        Tile staged(tiling, tile);
 #pragma unroll 1
-    for (int round = 0; round * input.ROUND < input.cells || round * gradient.ROUND < gradient.cells; ++round) {
-      input.fetch(round);
-      gradient.fetch(round);
-      input.template store<false, true>(round, shared_cells() + p.patch_cell);
-      gradient.template store<true, true>(round, shared_cells());
+        for (int position = threadIdx.x; position < positions; position += THREADS)
+          tables.offset[position] = cell_of_position(tiling, position, staged.size) * sizeof(Unit);
+      }
+      tile += 1;
+      if (X_ROUNDS || W_ROUNDS) __syncthreads();  // all rounds have read the patch table
     }
 #pragma unroll 1
-    for (int position = threadIdx.x; position < positions; position += THREADS)
-      tables.offset[position] = cell_of_position(tiling, position, limit) * sizeof(Unit);
-    __syncthreads();  // the stage is ready
-    loop.run(positions / STEP, tables.offset + position_in_step(lane_id() / 8 % 2));
+    for (; tile < end; ++tile) {
+      Tile next(tiling, tile);
+      if (PHASED && next.empty) continue;
+      same_offsets = whole && next.whole, whole = next.whole;
+      locate_operands(p, box, next, tables.patch);
+      break;
+    }
+    __syncthreads();  // this stage and the next one's tables are ready
+
+    if (tile < end) {
+      input.start(x + p.x.at(0, group, channel), channels);
+      gradient.start(w + p.dy.at(0, group, filter), filters);
+    }
+    loop.run(waiting ? positions / STEP : 0, tables.offset + position_in_step(lane_id() / 8 % 2));
+    __syncthreads();  // the stage and the tables may be overwritten
+    if (tile >= end) break;
+    waiting = true;
   }
-  __syncthreads();
 
   // List the columns in the order that dw has in memory.
   loop.spill(shared_tile(), TILE_PITCH);
@@ -122,10 +154,11 @@ KERNEL(gemm_weight_gradient, THREADS, BLOCKS_PER_SM) {
   for (int i = threadIdx.x; i < columns; i += THREADS) {
     int c = CHANNELS_FASTEST ? i % channels : i / taps, tap = CHANNELS_FASTEST ? i / channels : i % taps;
     tables.offset[i] = (c * PARTS / 8 * taps + tap) * 8 + c * PARTS % 8;
-    tables.patch[i] = box.take_tap(tiling, tap).weight + c * p.dw.channel;
+    tables.patch[i] = (box.take_tap(tiling, tap).weight + c * p.dw.channel) * i64(sizeof(Y));
   }
+  if (threadIdx.x < filters) tables.no_bias[threadIdx.x] = {};
   __syncthreads();
-  write_tile(y + p.dw.at(filter, group, channel) + split * p.split_stride, scalars, filters, p.dw.outer, columns,
-             tables.patch, [&](int row, int i) { return sum_at<Value>(row, tables.offset[i]); },
-             [](int) { return Value{}; });
+  Y* corner = y + p.dw.at(filter, group, channel) + split * p.split_stride;
+  write_tile({corner, filters, columns, p.dw.outer, tables.patch, tables.no_bias}, scalars,
+             [&](int row, int i) { return sum_at<Value>(row, tables.offset[i]); });
 }

@@ -32,10 +32,13 @@ class Estimates(NamedTuple):
     splits: Grid
     tiles: Grid
     table: Grid  # the entries that the input patch needs
+    x_cells: Grid
+    x_depth: Grid
+    dy_depth: Grid
 
 
 def candidates(c: Correlation, card: Card, fmt: Format, count: int) -> list[Candidate]:
-    blocks = list(fitting(SHAPES[fmt.wide_sums], fmt, card, c.filters))
+    blocks = list(fitting(SHAPES[fmt.wide_sums], fmt, card, c.filters, skew=4))
     options = tiling.Options(c, TILE_CAPACITIES, BOX_CAPACITIES, multiple=fmt.step)
     estimates = [_estimate(c, card, block, options) for block in blocks]
     found = []
@@ -45,11 +48,6 @@ def candidates(c: Correlation, card: Card, fmt: Format, count: int) -> list[Cand
         tile, box = options.tiles[index[0]], options.boxes[index[1]]
         found.append(_candidate(c, card, blocks[which], tile, box, float(seconds), *map(int, counts)))
     return found
-
-
-def _depths(c: Correlation, block: Block) -> tuple[int, int]:
-    """Both operands are in flight together, so they share the registers."""
-    return min(block.depth(c.x, 2), 4), min(block.depth(c.y, 2), 4)
 
 
 def _estimate(c: Correlation, card: Card, block: Block, o: tiling.Options) -> Estimates:
@@ -74,9 +72,11 @@ def _estimate(c: Correlation, card: Card, block: Block, o: tiling.Options) -> Es
     stages = np.ceil(o.tile_count / splits)
     splits = np.ceil(o.tile_count / stages)
 
-    x_depth, dy_depth = _depths(c, block)
     x_cells = chunks * o.cells
-    rounds = np.ceil(np.maximum(x_cells / x_depth, dy_cells / dy_depth) / shape.threads)
+    spare = block.spare_registers + (shape.column_tiles - column_tiles) * shape.row_tiles * (8 if fmt.wide_sums else 4)
+    x_depth = block.depth(c.x, x_cells, spare * x_cells / (x_cells + dy_cells) + 4)
+    dy_depth = block.depth(c.y, dy_cells, spare - x_depth * block.registers_per_cell(c.x))
+    rounds = np.ceil(x_cells / x_depth / shape.threads) + np.ceil(dy_cells / dy_depth / shape.threads) - 1
     x_bytes = o.patch_rows * cost.row_bytes(c.x, o.patch_columns, o.row_span) * np.minimum(chunks * fmt.chunk, c.channels)
     dy_bytes = o.positions / o.width * cost.row_bytes(c.y, o.width, o.width) * min(shape.rows // fmt.parts, c.filters)
     run = fmt.step // 2
@@ -100,7 +100,7 @@ def _estimate(c: Correlation, card: Card, block: Block, o: tiling.Options) -> Es
     seconds += cost.finishing_seconds(splits, finish.bytes_per_split(swapped))
     feasible = (room >= 1) & (blocks < 2**31) & (o.tile_count < 2**31)
     table = o.patch_columns + chunks * o.patch_rows
-    return Estimates(np.where(feasible, seconds, np.inf), column_tiles, chunks, splits, o.tile_count, table)
+    return Estimates(np.where(feasible, seconds, np.inf), column_tiles, chunks, splits, o.tile_count, table, x_cells, x_depth, dy_depth)
 
 
 def _candidate(
@@ -115,6 +115,9 @@ def _candidate(
     splits: int,
     tiles: int,
     table: int,
+    x_cells: int,
+    x_depth: int,
+    dy_depth: int,
 ) -> Candidate:
     shape, fmt = block.shape, block.format
     route = finish.route(c.swapped(), card, splits, SCRATCH)
@@ -125,18 +128,15 @@ def _candidate(
     steps = math.prod(tile) // fmt.step
     params = tiling.parameters_of(c, tile, box)
     params += [*divisor(row_blocks), *divisor(channel_blocks), *divisor(c.groups)]
-    params += [tiles, ceil_div(tiles, splits), route.split_stride]
-    params += [c.filters, c.channels, chunks, steps * shape.rows, table]
+    params += [tiles, ceil_div(tiles, splits), c.filters, c.channels]
+    params += [chunks, steps * shape.rows, table, route.split_stride]
     params += [*parameters.view(c.x), *parameters.view(c.y), *parameters.view(c.w)]
-    x_depth, dy_depth = _depths(c, block)
     tap_strides = [abs(axis.w_stride) for axis in c.axes if axis.taps > 1]
     constants = {
         **block.constants(column_tiles, steps, ceil_div(tiles, splits)),
-        **block.loading("X", c.x, c.channels, [axis.x_stride for axis in c.axes]),
-        **block.loading("W", c.y, c.filters, [axis.y_stride for axis in c.axes]),
-        **tiling.constants_of(c),
-        "X_DEPTH": x_depth,
-        "W_DEPTH": dy_depth,
+        **block.loading("X", c.x, c.channels, [axis.x_stride for axis in c.axes], x_cells, x_depth),
+        **block.loading("W", c.y, c.filters, [axis.y_stride for axis in c.axes], steps * shape.rows, dy_depth),
+        **tiling.constants_of(c, box),
         "POSITION_TABLE": POSITION_TABLE,
         "ROWS_FASTEST": False,
         "CHANNELS_FASTEST": abs(c.w.channel) < min(tap_strides, default=0),
@@ -144,7 +144,7 @@ def _candidate(
     launch = parameters.launch(
         ("gemm/weight_gradient.cu", "gemm_weight_gradient"),
         card,
-        c.dtype,
+        c,
         (c.x, c.y, c.bias, c.w),
         constants,
         params,
