@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-
 # A launch names its arrays by their place in (first, second, bias, result, None, *scratch).
 FIRST, SECOND, BIAS, RESULT, NOTHING, SCRATCH = range(6)
 
@@ -34,11 +32,11 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     arrays: tuple[int, int, int, int]  # the kernel's x, w, bias and y
-    params: np.void
+    params: bytes  # the fields of `Params` that follow alpha and beta
 
 
 class Candidate(NamedTuple):
-    """One way to compute a problem. Only the launch that writes the result applies alpha and beta."""
+    """One way to compute a problem. Its last launch writes the result."""
 
     algo: str
     method: str  # for people

@@ -56,8 +56,11 @@ def execute(
     name: str, first: Any, second: Any, bias: Any, shape: Any, options: dict[str, Any], plan: Plan | None = None
 ) -> Any:
     """Run one public call. Every microsecond here shows in the time of a small call."""
-    given_out, alpha, beta = options.pop("out", None), options.pop("alpha", 1), options.pop("beta", 0)
-    first, second = runtime.adopt(first), runtime.adopt(second)
+    given_out, alpha, beta = None, 1, 0
+    if options:
+        given_out, alpha, beta = options.pop("out", None), options.pop("alpha", 1), options.pop("beta", 0)
+    if not type(first) is type(second) is runtime.device_array:
+        first, second = runtime.adopt(first), runtime.adopt(second)
     bias = None if bias is None else runtime.adopt(bias)
     out = None if given_out is None else runtime.adopt(given_out, writable=True)
     program = _program_for(name, first, second, bias, out, shape, options)
@@ -78,21 +81,24 @@ def _program_for(
     name: str, first: Any, second: Any, bias: Any, out: Any, shape: Any, options: dict[str, Any]
 ) -> Program:
     signature = runtime.signature
-    arrays = (
+    call = (
+        name,
+        shape,
         signature(first),
         signature(second),
         None if bias is None else signature(bias),
         None if out is None else signature(out),
     )
     try:
-        return _choose(name, arrays, shape, **options)
+        return _choose(call, **options)
     except TypeError:
         pass  # lists cannot key the cache; any other TypeError comes again below
-    return _choose(name, arrays, freeze(shape), **{k: freeze(v) for k, v in options.items()})
+    return _choose((name, freeze(shape), *call[2:]), **{k: freeze(v) for k, v in options.items()})
 
 
 @functools.lru_cache(maxsize=2048, typed=True)
-def _choose(name: str, arrays: tuple[Any, ...], shape: Any, /, **options: Any) -> Program:
+def _choose(call: tuple[Any, ...], /, **options: Any) -> Program:
+    name, shape, *arrays = call
     first, second, bias, out = (fields and Array(*fields) for fields in arrays)
     problem = describe(name, (first, second, bias, out), shape, options)
     if first.device is None:

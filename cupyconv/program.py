@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cupyconv import options, reference, runtime
-from cupyconv.candidate import RESULT, Candidate
+from cupyconv.candidate import Candidate, Launch
 from cupyconv.lowering import sum_type
 from cupyconv.problem import Problem
 
@@ -45,7 +45,7 @@ class DeviceProgram:
         self.problem, self.candidate, self.device = problem, candidate, result.device
         size = math.prod(result.shape) * result.dtype.itemsize
         self._allocation = (result.shape, result.dtype, result.strides, size)
-        self._unit_scalars = self._pack(1, 0)
+        self._scratch = candidate.scratch
 
     def endangered(self, inputs: tuple[Any, ...], out: Any) -> list[int]:
         """Which of (first, second, bias) writing `out` might change."""
@@ -62,21 +62,20 @@ class DeviceProgram:
             with runtime.on_device(self.device):
                 return self.run(first, second, bias, out, alpha, beta)
         if type(alpha) is type(beta) is int and alpha == 1 and beta == 0:
-            scalars = self._unit_scalars
+            steps = self._plain_steps
         else:
-            scalars = self._pack(*check_scalars(self.problem, alpha, beta, out))
+            steps = self._steps(*check_scalars(self.problem, alpha, beta, out))
         if out is None:
             out = runtime.empty(*self._allocation)
         arrays = (first, second, bias, out, None)
-        if self.candidate.scratch:
-            arrays += tuple(map(runtime.scratch, self.candidate.scratch))
-        for function, grid, block, pick, writes_result, params, shared in self._steps:
-            tail = (scalars if writes_result else self._unit_scalars, params)
-            function(grid, block, pick(arrays) + tail, shared)
+        if self._scratch:
+            arrays += tuple(map(runtime.scratch, self._scratch))
+        for function, grid, block, pick, record, shared in steps:
+            function(grid, block, pick(arrays) + record, shared)
         return out
 
     @functools.cached_property
-    def _steps(self) -> list[tuple[Any, ...]]:
+    def _plain_steps(self) -> list[tuple[Any, ...]]:
         """The launches. All compile before the first one runs, so a failure writes nothing."""
         return [
             (
@@ -84,24 +83,32 @@ class DeviceProgram:
                 (launch.blocks, 1, 1),
                 (launch.threads, 1, 1),
                 operator.itemgetter(*launch.arrays),
-                launch.arrays[-1] == RESULT,
-                launch.params,
+                self._record(launch, 1, 0),
                 launch.kernel.shared_bytes,
             )
             for launch in self.candidate.launches
         ]
 
+    def _steps(self, alpha: complex, beta: complex) -> list[tuple[Any, ...]]:
+        """The launches, with the scalars given to the last one: it writes the result."""
+        steps = self._plain_steps
+        if not steps:
+            return steps
+        *front, _, shared = steps[-1]
+        return [*steps[:-1], (*front, self._record(self.candidate.launches[-1], alpha, beta), shared)]
+
     @functools.cached_property
     def _spans(self) -> list[tuple[int, int]]:
         return [array.span for array in (*self.problem.inputs, self.problem.result)]
 
-    def _pack(self, *scalars: complex) -> np.void:
-        """Alpha and beta as the kernels' `Scalars`."""
+    def _record(self, launch: Launch, *scalars: complex) -> tuple[np.void]:
+        """A kernel's `Params`. CuPy passes a NumPy scalar by value, and 3 us sooner than an array."""
         dtype = sum_type(self.problem.result.dtype)
         if dtype.kind == "u":
             scalars = tuple(int(scalar.real) % 256**dtype.itemsize for scalar in scalars)
-        packed: np.void = np.array([scalars], [("alpha", dtype), ("beta", dtype)])[0]
-        return packed
+        head = b"".join(dtype.type(scalar).tobytes().ljust(16, b"\0") for scalar in scalars)
+        words = np.frombuffer(head + launch.params, np.int64)
+        return (words.view([("words", np.int64, words.shape)])[0],)
 
 
 Program = HostProgram | DeviceProgram

@@ -11,6 +11,7 @@ struct Dimension {
 };
 
 struct Params {
+  Scalars scalars;
   Count outputs, splits;
   i64 split_stride, y_offset, boundary;
   Dimension dimension[DIMENSIONS];  // slowest first
@@ -55,5 +56,5 @@ KERNEL(finish_sums, THREADS) {
   }
   AccurateSum<Value> sum;
   add_cells<0>(p, index, x, sum);
-  write(y + y_at, sum.value() + bias_at(bias, bias_offset), scalars);
+  write(y + y_at, sum.value() + bias_at(bias, bias_offset), p.scalars);
 }

@@ -18,6 +18,7 @@ struct Level {
 };
 
 struct Params {
+  Scalars scalars;
   Count jobs;
   i64 lane_bits, split_stride;
   Divisor splits, filters, groups;
@@ -104,5 +105,5 @@ KERNEL(general_correlate, THREADS) {
     if (lane < half) sum = sum + sums[threadIdx.x + half];
   }
   if (active && lane == 0)
-    write(y + y_at + p.y.at(index, group, filter), sum + bias_at(bias, p.bias.at(0, group, filter)), scalars);
+    write(y + y_at + p.y.at(index, group, filter), sum + bias_at(bias, p.bias.at(0, group, filter)), p.scalars);
 }

@@ -1,20 +1,21 @@
 """Builds launches: the types that a kernel is compiled for, and the record that it is passed.
 
-A kernel's `Params` is nothing but 64-bit integers. Each function here that returns a list gives
+A kernel's `Params`, after its scalars, is nothing but 64-bit integers. Each function here that returns a list gives
 the fields of the like-named struct in geometry.cuh, in order.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from cupyconv.candidate import Card, Kernel, Launch
 from cupyconv.lowering import Axis, Correlation, View, sum_type
 from cupyconv.options import BOUNDARIES
+
+Constants: TypeAlias = dict[str, int | str]
 
 NARROW_LIMIT = 2**31
 
@@ -76,7 +77,7 @@ def launch(
     card: Card,
     c: Correlation,
     arrays: tuple[View, View, View, View],
-    constants: Mapping[str, int | str],
+    constants: Constants,
     params: list[int],
     blocks: int,
     threads: int,
@@ -84,6 +85,7 @@ def launch(
 ) -> Launch:
     """Launch the kernel (file, name) on (x, w, bias, y), as a step in computing `c`."""
     x, w, bias, y = arrays
+    words = np.array(params + [0] * (len(params) % 2), np.int64)  # `Params` is aligned to 16 bytes
     compiled_in = {
         "ARCH": card.arch,
         "X_TYPE": c_type(x.dtype),
@@ -92,10 +94,8 @@ def launch(
         "Y_TYPE": c_type(y.dtype),
         "VALUE_TYPE": c_type(sum_type(c.dtype)),
         "INDEX_TYPE": "i32" if _fits_32_bits(c) and blocks * threads < NARROW_LIMIT else "i64",
-        "PARAM_WORDS": len(params),
+        "PARAM_WORDS": len(words),
         **{name: int(v) if isinstance(v, int) else v for name, v in constants.items()},
     }
     kernel = Kernel(*source, tuple(compiled_in.items()), shared_bytes)
-    # CuPy passes a structured scalar by value, and 3 us sooner than an array of one element.
-    record = np.array(params, np.int64).view([("words", np.int64, (len(params),))])[0]
-    return Launch(kernel, blocks, threads, (x.array, w.array, bias.array, y.array), record)
+    return Launch(kernel, blocks, threads, (x.array, w.array, bias.array, y.array), words.tobytes())

@@ -26,6 +26,22 @@ DEVICE T* global_pointer(long long address) {
   return static_cast<T*>(__cvta_global_to_generic(address));
 }
 
+// Loads BYTES read-only bytes into whole words if `present`, and otherwise zeroes them. Unlike an
+// `if`, it leaves the compiler one straight run of loads. A miss brings the whole line into L2.
+#define LOAD_IF(instruction, flag, ...)                                                           \
+  asm volatile("{.reg .pred p; setp.ne.s32 p, " flag ", 0; @p ld.global.nc.L2::128B." instruction ";}" \
+               : __VA_ARGS__ : "r"(int(present)), "l"(address))
+template <int BYTES>
+DEVICE void load_if(bool present, long long address, unsigned* to) {
+  for (int i = 0; 4 * i < BYTES; ++i) to[i] = 0;
+  if constexpr (BYTES == 1) LOAD_IF("u8 %0, [%2]", "%1", "+r"(to[0]));
+  else if constexpr (BYTES == 2) LOAD_IF("u16 %0, [%2]", "%1", "+r"(to[0]));
+  else if constexpr (BYTES == 4) LOAD_IF("u32 %0, [%2]", "%1", "+r"(to[0]));
+  else if constexpr (BYTES == 8) LOAD_IF("v2.u32 {%0,%1}, [%3]", "%2", "+r"(to[0]), "+r"(to[1]));
+  else LOAD_IF("v4.u32 {%0,%1,%2,%3}, [%5]", "%4", "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]));
+}
+#undef LOAD_IF
+
 DEVICE float half_to_float(unsigned short bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

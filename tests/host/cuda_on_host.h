@@ -156,6 +156,12 @@ inline char* dynamic_shared() { return host::shared; }
 inline unsigned shared_address(const void* pointer) { return static_cast<const char*>(pointer) - host::shared; }
 inline long long opaque(long long value) { return value; }
 template <class T> T* global_pointer(long long address) { return reinterpret_cast<T*>(address); }
+template <int BYTES>
+static void load_if(bool present, long long address, unsigned* to) {
+  memset(to, 0, (BYTES + 3) / 4 * 4);
+  if (present && address % BYTES) host::fail("a misaligned load");
+  if (present) memcpy(to, global_pointer<void>(address), BYTES);
+}
 inline float half_to_float(unsigned short bits) { return host::bits_as<_Float16>(bits); }
 inline unsigned short float_to_half(float value) { return host::bits_as<unsigned short>(_Float16(value)); }
 inline float subtract_unflushed(float a, float b) { return a - b; }
@@ -219,11 +225,13 @@ static void mma_f64_m8k4(double* d, double a0, double b0) {
   d[0] = sums[0], d[1] = sums[1];
 }
 
-// Follows the kernel's source. `args` holds four array addresses, then those of the two records.
+// Follows the kernel's source. `args` holds four array addresses, then that of the record.
 #define HOST_ENTRY(name)                                                                           \
   extern "C" const char* launch(unsigned blocks, int threads, int shared_bytes, void** args) {     \
+    static Params p;                                                                               \
+    memcpy(&p, args[4], sizeof p);                                                                 \
     static void** a;                                                                               \
     a = args;                                                                                      \
-    auto entry = [] { name((X*)a[0], (W*)a[1], (Bias*)a[2], (Y*)a[3], *(Scalars*)a[4], *(Params*)a[5]); }; \
+    auto entry = [] { name((X*)a[0], (W*)a[1], (Bias*)a[2], (Y*)a[3], p); }; \
     return host::launch(entry, blocks, threads, shared_bytes);                                     \
   }

@@ -1,7 +1,7 @@
 """Corr3dMM and its gradients as implicit GEMM on tensor cores.
 
 `correlate` plans the forward pass and the input gradient, and `weight_gradient` the third pass.
-Both list tiles and boxes (`tiling`) for some block shapes (`block`), and rank them by `cost`.
+Both list the ways to cut up a problem (`search`), and rank them by `cost`.
 """
 
 from __future__ import annotations

@@ -1,9 +1,9 @@
-"""The planner's side of block.cuh: the shape of a block, and how its shared memory is spent."""
+"""The planner's side of block.cuh: the shape of a block, and how its registers and memory are spent."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,108 +11,141 @@ import numpy as np
 from cupyconv.candidate import Card
 from cupyconv.lowering import View
 from cupyconv.raw_kernels.gemm.formats import Format
-from cupyconv.raw_kernels.parameters import ceil_div
+from cupyconv.raw_kernels.parameters import Constants, ceil_div
 
-# Entries in the kernels' static tables, and the bytes that those take at most.
-PATCH_TABLE, STEP_TABLE, POSITION_TABLE = 640, 128, 512
-TABLE_BYTES = 8 * PATCH_TABLE + 4 * max(4 * STEP_TABLE, POSITION_TABLE) + 512
+RESERVED_BYTES = 1024  # CUDA's own share of each block's shared memory, from sm_80 on
 LOOP_REGISTERS = 52  # addresses, counters and gathered fragments
-RESERVED_BYTES = 1024  # CUDA's own share of each block, from sm_80 on
 
 
 class Shape(NamedTuple):
     row_tiles: int
-    column_tiles: int
+    column_tiles: int  # at most
     row_warps: int
     column_warps: int
-    blocks_per_multiprocessor: int
+    resident: int  # blocks on a multiprocessor
 
-    @property
-    def rows(self) -> int:
-        return 16 * self.row_tiles * self.row_warps
 
-    @property
-    def columns(self) -> int:
-        return 8 * self.column_tiles * self.column_warps
+class Tables(NamedTuple):
+    """The entries in a kernel's static tables."""
 
-    @property
-    def threads(self) -> int:
-        return 32 * self.row_warps * self.column_warps
+    patch: int
+    steps: int  # in the weight gradient, positions
+    bytes_per_step: int
 
 
 class Block(NamedTuple):
-    """A shape as it fits on a card."""
+    """A shape as it fits a card. For the cost model, each field may be an array of many."""
 
-    shape: Shape
-    format: Format
-    cells: int  # the capacity of dynamic shared memory
+    row_tiles: Any
+    column_tiles: Any
+    row_warps: Any
+    column_warps: Any
+    resident: Any
+    cells: Any  # the capacity of dynamic shared memory
+    patch_table: Any
+    step_table: Any
+    cache_bytes: Any  # of L1, which has what shared memory leaves
 
     @property
-    def shared_bytes(self) -> int:
-        return self.cells * self.format.cell_bytes
+    def rows(self) -> Any:
+        return 16 * self.row_tiles * self.row_warps
 
     @property
-    def spare_registers(self) -> int:
+    def columns(self) -> Any:
+        return 8 * self.column_tiles * self.column_warps
+
+    @property
+    def threads(self) -> Any:
+        return 32 * self.row_warps * self.column_warps
+
+    def suits(self, rows: int) -> bool:
+        """Whether more than half of the block's rows would be used, unless none is smaller."""
+        return bool(self.rows < 2 * rows or self.rows == 16)
+
+    def spare_registers(self, fmt: Format, column_tiles: Any) -> Any:
         """What a thread has left for loads in flight, beside the main loop's sums and fragments."""
-        shape, fmt = self.shape, self.format
-        registers = min(65536 // (shape.threads * shape.blocks_per_multiprocessor), 255)
-        sums = shape.row_tiles * shape.column_tiles * (8 if fmt.wide_sums else 4)
-        return registers - sums - fmt.planes * 4 * shape.row_tiles - LOOP_REGISTERS
+        registers = np.minimum(65536 // (self.threads * self.resident), 255)
+        per_row_tile = 4 * (column_tiles * fmt.registers_per_sum + fmt.planes)
+        return registers - self.row_tiles * per_row_tile - LOOP_REGISTERS
 
-    def depth(self, view: View, cells: Any, registers: Any) -> Any:
-        """How many of these cells a thread loads at once, within so many registers."""
-        per_cell = self.registers_per_cell(view)
-        return np.maximum(np.minimum(np.ceil(cells / self.shape.threads), registers // per_cell), 1)
-
-    def registers_per_cell(self, view: View) -> int:
-        size = view.dtype.itemsize
-        return self.format.chunk * (size if view.channel == 1 else max(size, 4)) // 4
-
-    def loading(self, name: str, view: View, channels: int, strides: list[int], cells: int, depth: int) -> dict[str, int | str]:
-        """How a `Stager` reads a patch of `view`, whose spatial axes have these strides."""
-        size, chunk = view.dtype.itemsize, self.format.chunk
-        ragged = channels % chunk != 0
-        aligned = math.gcd(chunk, view.outer, view.group, *strides) * size % 16 == view.misalignment == 0
-        return {
-            f"{name}_DEPTH": depth,
-            f"{name}_ROUNDS": cells > depth * self.shape.threads,
-            f"{name}_RAGGED": ragged,
-            f"{name}_VECTOR": view.channel == 1 and aligned and not ragged,
-        }
-
-    def constants(self, column_tiles: int, steps: int, stages: int) -> dict[str, int | str]:
-        """What both kernels compile in, for a block that runs `stages` stages of `steps` steps."""
-        shape, fmt = self.shape, self.format
-        # A chain of 9 steps suits filters of 3 x 3; longer ones would lose accuracy.
-        chain = min((8, 9), key=lambda length: steps % length) if fmt.retire_steps > 64 else 1
+    def constants(self, fmt: Format, column_tiles: int, steps: int, stages: int, ragged: bool) -> Constants:
+        """What both kernels compile in, for `stages` stages of `steps` steps; fewer if `ragged`."""
+        # Longer chains would lose accuracy, and a remainder runs slower than a whole chain.
+        chain = min(fmt.chains, key=lambda length: ceil_div(steps, length) + steps % length / 4)
         return {
             "FORMAT": fmt.name,
-            "ROW_TILES": shape.row_tiles,
+            "ROW_TILES": self.row_tiles,
             "COLUMN_TILES": column_tiles,
-            "ROW_WARPS": shape.row_warps,
-            "COLUMN_WARPS": shape.column_warps,
-            "BLOCKS_PER_SM": shape.blocks_per_multiprocessor,
+            "ROW_WARPS": self.row_warps,
+            "COLUMN_WARPS": self.column_warps,
+            "BLOCKS_PER_SM": self.resident,
             "SLICE_PITCH": self.cells,
-            "PATCH_TABLE": PATCH_TABLE,
+            "PATCH_TABLE": self.patch_table,
+            "STEP_TABLE": self.step_table,
             "CHAIN": chain,
+            "TAIL": ragged or steps % chain != 0,
             "SHORT_CHAINS": fmt.short_chains,
             "LONG_SUM": stages * ceil_div(steps, chain) * chain > 1.5 * fmt.retire_steps,
             "RETIRE_STEPS": fmt.retire_steps,
         }
 
 
-def fitting(shapes: Iterable[Shape], fmt: Format, card: Card, filters: int, skew: int = 0) -> Iterator[Block]:
-    """The shapes that suit this many filters, each with as many blocks at once as the card holds.
+@functools.lru_cache(maxsize=256)
+def fitting(
+    shape: Shape, fmt: Format, card: Card, tables: tuple[Tables, ...], skew: int
+) -> tuple[Block, ...]:
+    """The shape with all of the card's shared memory, then with 32 KiB less for each further table.
 
-    Slices lie `skew` cells more than a multiple of the banks apart.
+    Every load in flight holds a line of L1, so leaving it more room is often faster: by up to 20%
+    on the H100. Slices lie `skew` cells more than a multiple of the banks apart.
     """
-    for shape in shapes:
-        if shape.rows > 16 and shape.rows >= 2 * filters * fmt.parts:
-            continue
-        epilogue_bytes = shape.rows * (shape.columns + 8) * fmt.sum_bytes
-        for blocks in range(shape.blocks_per_multiprocessor, 0, -1):
-            budget = card.shared_per_multiprocessor // blocks - RESERVED_BYTES - TABLE_BYTES
-            cells = (budget // fmt.cell_bytes - skew) // 8 * 8 + skew
-            if cells * fmt.cell_bytes >= epilogue_bytes:
-                yield Block(shape._replace(blocks_per_multiprocessor=blocks), fmt, cells)
+    whole = card.shared_per_multiprocessor
+    found = []
+    for tier, table in enumerate(tables if whole >= 164 << 10 else tables[:1]):
+        shared = whole - (tier << 15)
+        static = RESERVED_BYTES + 8 * table.patch + table.bytes_per_step * table.steps
+        for resident in range(shape.resident, 0 if tier == 0 else shape.resident - 1, -1):
+            cells = ((shared // resident - static) // fmt.cell_bytes - skew) // 8 * 8 + skew
+            block = Block(*shape[:4], resident, cells, table.patch, table.steps, whole + (28 << 10) - shared)
+            epilogue = block.rows * (block.columns + 9) * fmt.sum_bytes + 12 * block.columns
+            if cells * fmt.cell_bytes >= epilogue:
+                found.append(block)
                 break
+    return tuple(found)
+
+
+class Operand(NamedTuple):
+    """An array that a `Stager` moves to shared memory."""
+
+    view: View
+    channels: int
+    strides: tuple[int, ...]  # spatial
+    format: Format
+
+    @property
+    def ragged(self) -> bool:
+        return self.channels % self.format.chunk != 0
+
+    @property
+    def vectors(self) -> bool:
+        view = self.view
+        step = math.gcd(self.format.chunk, view.outer, view.group, *self.strides) * view.dtype.itemsize
+        return view.channel == 1 and step % 16 == view.misalignment == 0 and not self.ragged
+
+    @property
+    def registers_per_cell(self) -> int:
+        size = self.view.dtype.itemsize
+        return self.format.chunk * (size if self.vectors else max(size, 4)) // 4
+
+    def depth(self, cells_per_thread: Any, registers: Any) -> Any:
+        """How many cells a thread loads at once, within so many registers."""
+        most = np.clip(registers // self.registers_per_cell, 1, 8)
+        return np.ceil(cells_per_thread / np.ceil(cells_per_thread / most))
+
+    def constants(self, name: str, depth: int, rounds: int) -> Constants:
+        return {
+            f"{name}_DEPTH": depth,
+            f"{name}_ROUNDS": rounds > 1,
+            f"{name}_RAGGED": self.ragged,
+            f"{name}_VECTOR": self.vectors,
+        }

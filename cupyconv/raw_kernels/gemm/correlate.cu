@@ -9,10 +9,11 @@
 #include "tiling.cuh"
 
 struct Params {
+  Scalars scalars;
   Tiling tiling;  // its w_stride counts taps of the packed filter
   Divisor row_blocks, groups, stages_per_box;
   Count stages, stages_per_split, filters, channels, taps, chunks_per_stage, patch_cell;
-  i64 split_stride;
+  i64 split_stride, writes_vectors;
   View x, y, bias;
 };
 
@@ -24,9 +25,7 @@ struct Steps {
 struct Tables {
   i64 patch[PATCH_TABLE];
   Steps steps[2];  // of one box, and of the next
-  alignas(16) Value bias[ROWS / PARTS];
 };
-static_assert(COLUMNS <= PATCH_TABLE && ROWS <= THREADS, "the epilogue keeps its tables there");
 static_assert(STEP_TABLE <= THREADS && THREADS % ROWS == 0);
 
 // Fills the tables for a box, and returns how many of its taps reach this tile.
@@ -89,7 +88,7 @@ DEVICE void aim_fragments(Loop& loop, const Params& p) {
 
 template <class T>
 DEVICE T sum_at(int filter, int position) {
-  const Sum* sum = shared_tile() + filter * PARTS * TILE_PITCH + position;
+  const Sum* sum = epilogue().tile + filter * PARTS * TILE_PITCH + position;
   if constexpr (is_complex<T>) return {sum[0], sum[TILE_PITCH]};
   else return sum[0];
 }
@@ -143,17 +142,17 @@ KERNEL(gemm_correlate, THREADS, BLOCKS_PER_SM) {
     steps = smaller(chunks, all_chunks - chunk) * box_taps;
   }
 
-  loop.spill(shared_tile(), TILE_PITCH);
+  loop.spill(epilogue().tile, TILE_PITCH);
   int positions = tiling.output.cells;
 #pragma unroll 1
   for (int position = threadIdx.x; position < positions; position += THREADS) {
     int rest = position;
-    tables.patch[position] = offset_of<0, 3, false, false>(tiling.output, first_output, CONSTANT, rest);
+    epilogue().offsets[position] = offset_of<0, 3, false, false>(tiling.output, first_output, CONSTANT, rest);
   }
-  int filter = row_block * (ROWS / PARTS), filters = smaller(ROWS / PARTS, int(p.filters) - filter);
-  if (threadIdx.x < filters) tables.bias[threadIdx.x] = bias_at(bias, p.bias.at(0, group, filter + threadIdx.x));
+  int filter = row_block * FILTERS, filters = smaller(FILTERS, int(p.filters) - filter);
+  if (threadIdx.x < filters) epilogue().bias[threadIdx.x] = bias_at(bias, p.bias.at(0, group, filter + threadIdx.x));
   __syncthreads();
   Y* corner = y + p.y.at(0, group, filter) + split * p.split_stride;
-  write_tile({corner, filters, positions, p.y.channel, tables.patch, tables.bias}, scalars,
+  write_tile(corner, p.scalars, filters, p.y.channel, positions, p.writes_vectors,
              [](int row, int position) { return sum_at<Value>(row, position); });
 }

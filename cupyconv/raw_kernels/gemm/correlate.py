@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,132 +11,122 @@ from cupyconv.candidate import SCRATCH, Candidate, Card, Launch
 from cupyconv.lowering import Correlation, View, no_bias
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.gemm import cost, tiling
-from cupyconv.raw_kernels.gemm.block import PATCH_TABLE, STEP_TABLE, Block, Shape, fitting
+from cupyconv.raw_kernels.gemm.block import Block, Operand, Shape, Tables, fitting
 from cupyconv.raw_kernels.gemm.formats import Format
-from cupyconv.raw_kernels.gemm.tiling import Grid
-from cupyconv.raw_kernels.parameters import ceil_div, divisor
+from cupyconv.raw_kernels.gemm.search import Cuts, Many
+from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
 
 PACK_THREADS = 128
-BOX_CAPACITIES = (64, 32, 16, 8, 4, 2, 1)
-# By whether a sum takes two registers.
+# The small tables let a whole 3 x 3 x 3 filter fit the second tier of shared memory.
+TABLES = (Tables(640, 128, 16), Tables(192, 32, 16), Tables(640, 128, 16))
+# By the registers that a sum takes.
 SHAPES = {
-    True: (Shape(2, 8, 1, 4, 2), Shape(2, 8, 2, 2, 2), Shape(1, 16, 1, 4, 2), Shape(2, 4, 1, 4, 3), Shape(1, 8, 1, 4, 3), Shape(2, 8, 2, 4, 1), Shape(2, 4, 2, 4, 2), Shape(2, 4, 1, 8, 2)),
-    False: (Shape(4, 8, 1, 4, 2), Shape(4, 8, 2, 2, 2), Shape(2, 16, 1, 4, 2), Shape(2, 8, 1, 4, 3), Shape(1, 16, 1, 4, 3), Shape(4, 4, 1, 4, 3), Shape(2, 8, 2, 4, 2)),
+    2: (Shape(2, 8, 1, 4, 2), Shape(2, 8, 2, 2, 2), Shape(1, 16, 1, 4, 2), Shape(2, 4, 1, 4, 3), Shape(1, 8, 1, 4, 3), Shape(2, 8, 2, 4, 1), Shape(2, 4, 2, 4, 2)),
+    1: (Shape(4, 8, 1, 4, 2), Shape(4, 8, 2, 2, 2), Shape(2, 16, 1, 4, 2), Shape(2, 8, 1, 4, 3), Shape(1, 16, 1, 4, 3), Shape(4, 4, 1, 4, 3), Shape(2, 8, 2, 4, 2)),
 }
 
 
-class Estimates(NamedTuple):
-    seconds: Grid
-    column_tiles: Grid
-    chunks: Grid  # in a stage
-    splits: Grid
-    tiles: Grid
-    cells: Grid  # in a stage
-    depth: Grid
+class Counts(NamedTuple):
+    """What follows from a cut: integers, or arrays of them."""
+
+    column_tiles: Any
+    chunks: Any  # in a stage
+    splits: Any
+    tiles: Any
+    depth: Any
+    rounds: Any
 
 
 def candidates(c: Correlation, card: Card, fmt: Format, count: int) -> list[Candidate]:
-    blocks = list(fitting(SHAPES[fmt.wide_sums], fmt, card, c.filters))
-    options = tiling.Options(c, {block.shape.columns for block in blocks}, BOX_CAPACITIES)
-    estimates = [_estimate(c, card, block, options) for block in blocks]
-    found = []
-    for which, index in cost.cheapest([each.seconds for each in estimates], count):
-        shape = estimates[which].seconds.shape
-        seconds, *counts = (np.broadcast_to(grid, shape)[index] for grid in estimates[which])
-        tile, box = options.tiles[index[0]], options.boxes[index[1]]
-        found.append(_candidate(c, card, blocks[which], tile, box, float(seconds), *map(int, counts)))
-    return found
+    cuts = list_cuts(c, card, fmt)
+    return [_candidate(c, card, fmt, *cut) for cut in cuts.cheapest(*estimate(c, card, fmt, cuts), count)]
 
 
-def _packed_cells(c: Correlation, block: Block) -> int:
-    rows, fmt = block.shape.rows, block.format
-    cells: int = c.groups * ceil_div(c.filters * fmt.parts, rows) * rows * ceil_div(c.channels, fmt.chunk) * c.taps
-    return cells
+def list_cuts(c: Correlation, card: Card, fmt: Format) -> Cuts:
+    blocks = [b for shape in SHAPES[fmt.registers_per_sum] for b in fitting(shape, fmt, card, TABLES, 0)]
+    cuts = Cuts(c, {b: (b.columns,) for b in blocks if b.suits(c.filters * fmt.parts)})
+    row_blocks = np.ceil(c.filters * fmt.parts / cuts.block.rows)
+    few = (cuts.tiles * row_blocks * c.groups < 2**31) & (cuts.boxes * c.channels < 2**31)
+    cuts.keep((_room(cuts) >= 1) & few)
+    return cuts
 
 
-def _estimate(c: Correlation, card: Card, block: Block, o: tiling.Options) -> Estimates:
-    shape, fmt = block.shape, block.format
-    all_chunks = ceil_div(c.channels, fmt.chunk)
-    room = np.minimum(block.cells // (o.taps * shape.rows + o.cells), STEP_TABLE // o.taps)
-    room = np.minimum(room, (PATCH_TABLE - o.patch_columns) // o.patch_rows)
-    parts = np.ceil(all_chunks / np.maximum(room, 1))
+def _room(cuts: Cuts) -> Many:
+    """How many chunks a stage could hold."""
+    block = cuts.block
+    room = np.minimum(block.cells / (cuts.taps * block.rows + cuts.cells), block.step_table / cuts.taps)
+    chunks: Many = np.floor(np.minimum(room, (block.patch_table - cuts.columns) / cuts.rows))
+    return chunks
+
+
+def _input(c: Correlation, fmt: Format) -> Operand:
+    return Operand(c.x, c.channels, tuple(axis.x_stride for axis in c.axes), fmt)
+
+
+def _packed_cells(c: Correlation, fmt: Format, rows: Any) -> Any:
+    return ceil_div(c.filters * fmt.parts, rows) * rows * (c.groups * ceil_div(c.channels, fmt.chunk) * c.taps)
+
+
+def estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many, Counts]:
+    block, all_chunks = cuts.block, ceil_div(c.channels, fmt.chunk)
+    rows, threads = block.rows, block.threads
+    parts = np.ceil(all_chunks / _room(cuts))
     chunks = np.ceil(all_chunks / parts)
-    # Only a few sizes are compiled, so that a stream of new images reuses its kernels.
-    fewer = shape.column_tiles * 7 // 8 if shape.column_tiles >= 8 else 0
-    column_tiles = np.where(o.positions <= fewer * 8 * shape.column_warps, fewer, shape.column_tiles)
+    # Seven eighths suits widths such as 28. More sizes would mean more kernels to compile.
+    fewer = (block.column_tiles >= 8) & (cuts.positions <= block.columns * (7 / 8))
+    column_tiles = block.column_tiles * (1 - fewer / 8)
 
-    blocks = o.tile_count * (c.groups * ceil_div(c.filters * fmt.parts, shape.rows))
-    packed_bytes = _packed_cells(c, block) * fmt.cell_bytes
-    slots = card.multiprocessors * shape.blocks_per_multiprocessor
-    all_stages = o.box_count * parts
-    splits = np.minimum(np.clip(slots // blocks, 1, finish.most_splits(c, packed_bytes)), all_stages)
-    stages = np.ceil(all_stages / splits)
+    blocks = cuts.tiles * c.groups * np.ceil(c.filters * fmt.parts / rows)
+    packed_bytes = _packed_cells(c, fmt, rows) * fmt.cell_bytes
+    all_stages = cuts.boxes * parts
+    filling = np.floor(card.multiprocessors * block.resident / blocks)
+    affordable = np.floor((c.workspace_limit - packed_bytes) / finish.bytes_per_split(c))
+    stages = np.ceil(all_stages / np.maximum(np.minimum(filling, affordable), 1))
     splits = np.ceil(all_stages / stages)
 
-    share = stages / all_stages
-    steps = share * (all_chunks * c.taps / math.prod(min(axis.up, axis.outputs) for axis in c.axes))
-    patches = share * o.box_count * all_chunks
-    depth = block.depth(c.x, chunks * o.cells, block.spare_registers)
-    rounds = np.ceil(chunks * o.cells / (shape.threads * depth))
-    row_bytes = cost.row_bytes(c.x, o.patch_columns, o.row_span)
-    straddling = np.where(o.width % 8 == 0, 0, np.minimum(8 / o.width, 1))
-    seconds = cost.seconds(
-        block,
-        card,
-        blocks * splits,
-        mma=steps * cost.step_cycles(block, column_tiles, straddling),
-        instructions=patches * o.cells * (0.7 * fmt.stage_instructions / shape.threads)
-        + stages * rounds * (0.3 * fmt.stage_instructions * depth)
-        + steps * (10 * shape.rows / shape.threads)
-        + share * o.box_count * cost.TABLE_INSTRUCTIONS,
-        loaded_bytes=patches * o.patch_rows * row_bytes * min(fmt.chunk, c.channels) + steps * (shape.rows * fmt.cell_bytes),
-        stages=stages,
-        rounds=rounds,
-        sums=shape.rows * o.positions,
+    steps = all_chunks * c.taps / math.prod(axis.up for axis in c.axes) / all_stages  # on average
+    registers = block.spare_registers(fmt, column_tiles)
+    x = cost.loads(_input(c, fmt), block, chunks, cuts.rows, cuts.columns, cuts.row_span, registers)
+    staging = x._replace(
+        instructions=x.instructions + cost.PER_FILTER_CELL * steps * rows / threads,
+        bytes=x.bytes + steps * rows * fmt.cell_bytes,
     )
+    mma = steps * cost.step_cycles(block, fmt, column_tiles, cuts.width, 8, steps)
+    tables = cost.PER_TABLE * np.ceil(stages / parts)
+    seconds = cost.seconds(block, card, blocks * splits, stages, mma, staging, tables, rows * cuts.positions)
     seconds += cost.finishing_seconds(splits, finish.bytes_per_split(c))
     seconds += finish.LAUNCH_SECONDS + packed_bytes / finish.BYTES_PER_SECOND
-    feasible = (room >= 1) & (o.positions <= shape.columns) & (blocks < 2**31) & (all_stages < 2**31)
-    return Estimates(np.where(feasible, seconds, np.inf), column_tiles, chunks, splits, o.tile_count, chunks * o.cells, depth)
+    return seconds, Counts(column_tiles, chunks, splits, cuts.tiles, x.depth, x.rounds)
 
 
 def _candidate(
-    c: Correlation,
-    card: Card,
-    block: Block,
-    tile: tiling.Tile,
-    box: tiling.Box,
-    seconds: float,
-    column_tiles: int,
-    chunks: int,
-    splits: int,
-    tiles: int,
-    cells: int,
-    depth: int,
+    c: Correlation, card: Card, fmt: Format, seconds: float, block: Block, tile: tiling.Tile, box: tiling.Box, counts: Counts
 ) -> Candidate:
-    shape, fmt = block.shape, block.format
     packed = View(SCRATCH, c.dtype, 0, 0, 0, 0)
-    pack = _pack(c, card, block, packed)
-    route = finish.route(c, card, splits, SCRATCH + 1)
+    pack = _pack(c, card, fmt, block.rows, packed)
+    route = finish.route(c, card, counts.splits, SCRATCH + 1)
     c = route.correlation
     strides = (c.axes[1].taps * c.axes[2].taps, c.axes[2].taps, 1)
     c = c.with_axes(axis._replace(w_stride=s) for axis, s in zip(c.axes, strides, strict=True))
 
-    row_blocks = ceil_div(c.filters * fmt.parts, shape.rows)
-    parts = ceil_div(c.channels, chunks * fmt.chunk)
+    row_blocks = ceil_div(c.filters * fmt.parts, block.rows)
+    parts = ceil_div(c.channels, counts.chunks * fmt.chunk)
     stages = parts * math.prod(axis.boxes for axis in box)
-    steps = chunks * math.prod(axis.size for axis in box)
+    share = ceil_div(stages, counts.splits)
+    steps = counts.chunks * math.prod(axis.size for axis in box)
+    ragged = c.upsamples or stages * steps != ceil_div(c.channels, fmt.chunk) * c.taps
+    width = min(16 // c.y.dtype.itemsize, 4)
     params = tiling.parameters_of(c, tile, box)
-    params += [*divisor(row_blocks), *divisor(c.groups), *divisor(parts)]
-    params += [stages, ceil_div(stages, splits), c.filters, c.channels, c.taps]
-    params += [chunks, steps * shape.rows, route.split_stride]
+    params += [*divisor(row_blocks), *divisor(c.groups), *divisor(parts), stages, share]
+    params += [c.filters, c.channels, c.taps, counts.chunks, steps * block.rows]
+    params += [route.split_stride, _writes_vectors(c, tile, width, route.split_stride)]
     params += [*parameters.view(c.x), *parameters.view(c.y), *parameters.view(c.bias)]
     constants = {
-        **block.constants(column_tiles, steps, ceil_div(stages, splits)),
-        **block.loading("X", c.x, c.channels, [axis.x_stride for axis in c.axes], cells, depth),
+        **block.constants(fmt, counts.column_tiles, steps, share, ragged),
+        **_input(c, fmt).constants("X", counts.depth, counts.rounds),
         **tiling.constants_of(c, box),
-        "STEP_TABLE": STEP_TABLE,
         "ROWS_FASTEST": c.filters_are_fastest and c.filters > 1,
+        "WRITE_WIDTH": width,
     }
     launch = parameters.launch(
         ("gemm/correlate.cu", "gemm_correlate"),
@@ -145,24 +135,30 @@ def _candidate(
         (c.x, packed, c.bias, c.y),
         constants,
         params,
-        row_blocks * tiles * c.groups * splits,
-        shape.threads,
-        block.shared_bytes,
+        row_blocks * counts.tiles * c.groups * counts.splits,
+        block.threads,
+        block.cells * fmt.cell_bytes,
     )
-    method = tiling.explain(block, tile, box, chunks, splits)
-    scratch = (_packed_cells(c, block) * fmt.cell_bytes, *route.scratch)
+    method = tiling.explain(block, fmt, tile, box, counts.chunks, counts.splits)
+    scratch = (_packed_cells(c, fmt, block.rows) * fmt.cell_bytes, *route.scratch)
     return Candidate("gemm", method, seconds, (pack, launch, *route.launches), scratch)
 
 
-def _pack(c: Correlation, card: Card, block: Block, packed: View) -> Launch:
-    rows, fmt = block.shape.rows, block.format
-    cells = _packed_cells(c, block)
+def _writes_vectors(c: Correlation, tile: tiling.Tile, width: int, split_stride: int) -> bool:
+    """Whether each `width` positions of a tile are contiguous and aligned in y."""
+    *outer, last = c.axes
+    steps = (*parameters.view(c.y), *(axis.y_stride for axis in outer), split_stride, tile[3], last.outputs)
+    return last.y_stride == last.up == 1 and math.gcd(*steps) % width == c.y.misalignment == 0
+
+
+def _pack(c: Correlation, card: Card, fmt: Format, rows: int, packed: View) -> Launch:
+    cells = _packed_cells(c, fmt, rows)
     params = [cells, c.filters, c.channels]
     params += [*divisor(ceil_div(c.filters * fmt.parts, rows)), *divisor(ceil_div(c.channels, fmt.chunk))]
     for axis in c.axes:
         params += divisor(axis.taps)
     params += [*parameters.view(c.w), *(axis.w_stride for axis in c.axes)]
-    constants: dict[str, int | str] = {
+    constants: Constants = {
         "FORMAT": fmt.name,
         "PACK_THREADS": PACK_THREADS,
         "PACKED_ROWS": rows,

@@ -1,82 +1,110 @@
-"""Estimates the time of the gemm kernels, for whole grids of candidates at once.
+"""Estimates the time of the gemm kernels, for many cuts at once.
 
-On the H100 an mma.sync leaves almost no free issue slots: every other instruction adds its own
-time. So a block keeps its multiprocessor busy for the sum of both, or for as long as its loads
-take if that is longer. While it waits for a stage, the other resident blocks may fill the gap.
-The constants are cycles of that card.
+A block alternates between staging and multiplying, and resident blocks overlap the two. A wave of
+them takes about the longest of three times: one block's own critical path, the issue slots of all
+(on the H100 an mma.sync leaves almost none free), and their traffic. The constants are cycles,
+fitted by least squares to timings of many cuts on an H100.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cupyconv.candidate import Card
-from cupyconv.lowering import View
 from cupyconv.raw_kernels import finish
-from cupyconv.raw_kernels.gemm.block import Block
-from cupyconv.raw_kernels.gemm.tiling import Grid
+from cupyconv.raw_kernels.gemm.block import Block, Operand
+from cupyconv.raw_kernels.gemm.formats import Format
+from cupyconv.raw_kernels.gemm.search import Many
 
-CLOCK = 1.7e9
-INSTRUCTION = 0.9
-LOAD_BYTE = 1 / 24  # from L2, with all multiprocessors loading
-ROUND_LATENCY = 1100  # of one round of loads
-STAGE_LATENCY = 500  # barriers, and refilling the pipeline
-BLOCK_LATENCY = 3500  # setting up, and draining the stores
-BLOCK_INSTRUCTIONS = 500
-WRITE_INSTRUCTIONS = 10  # for each sum
-TABLE_INSTRUCTIONS = 250  # to locate one patch
-CONFLICT = 0.6  # extra ldmatrix time for a fragment that straddles two rows of a patch
+CLOCK = 1.75e9
+LDMATRIX = 17.0  # of four warps, which share one port
+CONFLICT = 0.6  # extra time for a fragment that straddles two rows of a patch
+ISSUE = 0.9  # an instruction's share of its scheduler
+DELAY = 3.0  # and of its own warp's time
+ALONE = 1.15  # how much slower a warp multiplies with no other on its scheduler
+LINE = 1.0  # a line that loads touch
+SPILLED_LINE = 2.0  # one that finds no room in L1
+BYTE = 0.04  # from L2, with all multiprocessors loading
+ROUND = 900.0  # waiting for loads that were not issued ahead
+STAGE = 400.0  # barriers, and refilling the pipeline
+BLOCK = 3000.0  # the first loads, and the last stores
+# Instructions of a thread.
+PER_BLOCK = 400.0
+PER_STAGE = 100.0
+PER_TABLE = 200.0
+PER_FILTER_CELL = 12.0
+PER_SUM = 6.0
+PER_CHAIN_SUM = 1.0
 
 
-def step_cycles(block: Block, column_tiles: Any, straddling: Any) -> Any:
-    """One mma step of four warps, each on its own scheduler but all on one shared memory."""
-    rows, planes = block.shape.row_tiles, block.format.planes
-    loads = planes * (rows + column_tiles / 2)
-    issue = rows * column_tiles * block.format.mma_cycles + INSTRUCTION * (loads + column_tiles)
-    return np.maximum(issue, 17 * (loads + CONFLICT * planes * column_tiles / 2 * straddling))
+class Loads(NamedTuple):
+    """What staging one patch takes."""
+
+    depth: Many
+    rounds: Many
+    instructions: Many
+    lines: Many
+    bytes: Many
 
 
-def row_bytes(view: View, columns: Any, span: Any) -> Any:
-    """The bytes of whole sectors that one channel of a patch's row brings in."""
-    size = view.dtype.itemsize
-    return columns * size if abs(view.channel) == 1 else np.minimum(span * size + 28, columns * 32)
+def loads(operand: Operand, block: Block, chunks: Any, rows: Many, columns: Many, span: Many, registers: Any) -> Loads:
+    """For a patch whose rows hold `columns` cells, spread over `span` elements."""
+    fmt, size = operand.format, operand.view.dtype.itemsize
+    cells = chunks * rows * columns
+    per_thread = np.ceil(cells / block.threads)
+    depth = operand.depth(per_thread, registers)
+    rounds = np.ceil(per_thread / depth)
+    channels = np.minimum(chunks * fmt.chunk, operand.channels)
+    if abs(operand.view.channel) == 1:
+        lines, volume = cells, rows * columns * np.maximum(channels * size, 32)
+    else:
+        row_bytes = np.minimum(span * size, columns * 128)
+        lines = channels * rows * (row_bytes / 128 + 0.75)
+        volume = channels * rows * np.minimum(row_bytes + 28, columns * 32)
+    instructions = fmt.stage_instructions - (2.5 * fmt.chunk if operand.vectors else 0)
+    return Loads(depth, rounds, depth * rounds * instructions, lines, volume)
+
+
+def step_cycles(block: Block, fmt: Format, column_tiles: Many, width: Many, run: int, steps: Many) -> Many:
+    """One mma step of four warps. A fragment gathers `run` cells, and a stage has `steps` steps."""
+    straddling = (width % run != 0) * np.minimum(run / width, 1)
+    gathered = fmt.planes / 2 * column_tiles
+    fragments = fmt.planes * block.row_tiles + gathered
+    per_tile = fmt.mma_cycles + fmt.short_chains * 4 * PER_CHAIN_SUM * np.ceil(steps / 9) / steps
+    issue = block.row_tiles * column_tiles * per_tile + ISSUE * (fragments + gathered / 2)
+    cycles: Many = np.maximum(issue, LDMATRIX * (fragments + CONFLICT * gathered * straddling))
+    return cycles
 
 
 def seconds(
-    block: Block,
-    card: Card,
-    blocks: Grid,
-    *,
-    mma: Grid,
-    instructions: Grid,
-    loaded_bytes: Grid,
-    stages: Grid,
-    rounds: Grid,
-    sums: Any,
-) -> Grid:
-    """The time of a launch. The keywords count one block's work; `instructions` one thread's."""
-    threads, resident = block.shape.threads, block.shape.blocks_per_multiprocessor
-    instructions = instructions + (BLOCK_INSTRUCTIONS + WRITE_INSTRUCTIONS / threads * sums)
-    busy = np.maximum((mma + INSTRUCTION * instructions) * (threads / 128), LOAD_BYTE * loaded_bytes)
-    waiting = stages * (STAGE_LATENCY + ROUND_LATENCY * (rounds - 1)) + BLOCK_LATENCY
+    block: Block, card: Card, blocks: Many, stages: Many, mma: Many, staging: Loads, extra_instructions: Many, sums: Many
+) -> Many:
+    """The time of a launch. `mma` and `staging` are per stage, and the last two per block."""
+    threads, resident = block.threads, block.resident
+    instructions = stages * (staging.instructions + PER_STAGE) + extra_instructions + PER_BLOCK + PER_SUM * sums / threads
+    mma = stages * mma * (threads / 128)
+    spilled = np.maximum(staging.lines / staging.rounds - block.cache_bytes / 128 / resident, 0)
+    waits = STAGE + ROUND * (staging.rounds - 1) + SPILLED_LINE * spilled
+    path = ALONE * mma + DELAY * instructions + stages * waits + BLOCK
+    slots = mma + ISSUE / 128 * threads * instructions + LINE * stages * staging.lines
+    shared = _soft_maximum(slots, BYTE * stages * staging.bytes)
     queue = np.ceil(blocks / card.multiprocessors)
-    exposed = waiting * waiting / (waiting + (np.minimum(queue, resident) - 1) * busy)
-    cycles: Grid = queue * busy + np.ceil(queue / resident) * exposed
-    return cycles / CLOCK + finish.LAUNCH_SECONDS
-
-
-def finishing_seconds(splits: Grid, bytes_per_split: int) -> Grid:
-    time: Grid = (splits > 1) * (finish.LAUNCH_SECONDS + (splits + 1) * (bytes_per_split / finish.BYTES_PER_SECOND))
+    waves, rest = np.divmod(queue, resident)
+    cycles = waves * _soft_maximum(path, resident * shared) + (rest > 0) * _soft_maximum(path, rest * shared)
+    time: Many = cycles / CLOCK + finish.LAUNCH_SECONDS
     return time
 
 
-def cheapest(grids: list[Grid], count: int) -> list[tuple[int, tuple[int, ...]]]:
-    """The best entry of each grid, then the next best of each, and so on: (grid, index) pairs."""
-    ranked = []
-    for which, grid in enumerate(grids):
-        flat = grid.ravel()
-        order = np.argsort(flat, kind="stable")[:count] if count > 1 else [flat.argmin()]
-        ranked += [(place, flat[i], which, i) for place, i in enumerate(order) if flat[i] < np.inf]
-    return [(which, tuple(map(int, np.unravel_index(i, grids[which].shape)))) for _, _, which, i in sorted(ranked)[:count]]
+def _soft_maximum(a: Many, b: Many) -> Many:
+    """Limits that nearly tie delay one another."""
+    a, b = a * a, b * b
+    result: Many = np.sqrt(np.sqrt(a * a + b * b))
+    return result
+
+
+def finishing_seconds(splits: Many, bytes_per_split: int) -> Many:
+    reading = (splits + 1) * (bytes_per_split / finish.BYTES_PER_SECOND)
+    time: Many = (splits > 1) * (finish.LAUNCH_SECONDS + reading)
+    return time

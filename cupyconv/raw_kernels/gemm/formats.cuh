@@ -170,25 +170,21 @@ constexpr int CHUNK = Format::CHANNELS / PARTS;   // channels of the arrays in a
 struct alignas(16) Unit { u32 words[4]; };
 constexpr int SLICES = 2 * Format::PLANES;
 
+// Puts one channel of the arrays into a chunk.
 template <class T>
-DEVICE void to_operands(const T (&raw)[CHUNK], Operand (&values)[Format::CHANNELS]) {
-#pragma unroll
-  for (int c = 0; c < CHUNK; ++c) {
-    if constexpr (PARTS == 2) {
-      auto value = convert<Complex<Operand>>(raw[c]);
-      values[2 * c] = value.re, values[2 * c + 1] = value.im;
-    } else {
-      values[c] = convert<Operand>(raw[c]);
-    }
+DEVICE void set_channel(Operand (&values)[Format::CHANNELS], int channel, T element) {
+  if constexpr (PARTS == 2) {
+    auto value = convert<Complex<Operand>>(element);
+    values[2 * channel] = value.re, values[2 * channel + 1] = value.im;
+  } else {
+    values[channel] = convert<Operand>(element);
   }
 }
 
-// Encodes the CHUNK elements in `raw`, and stores the units `slice_pitch` units apart.
+// Encodes a chunk, and stores its units `slice_pitch` units apart.
 // LEFT is the operand that gives the product its rows.
-template <bool LEFT, bool TRANSPOSED, bool EXTREME, class T>
-DEVICE void store_chunk(const T (&raw)[CHUNK], Unit* to, int slice_pitch) {
-  Operand values[Format::CHANNELS];
-  to_operands(raw, values);
+template <bool LEFT, bool TRANSPOSED, bool EXTREME>
+DEVICE void store_chunk(const Operand (&values)[Format::CHANNELS], Unit* to, int slice_pitch) {
   u32 words[Format::PLANES][8];
   Format::template encode<LEFT, TRANSPOSED, EXTREME>(values, words);
 #pragma unroll

@@ -16,6 +16,7 @@ class Format(NamedTuple):
     mma_cycles: float  # of one warp, for a 16 x 8 tile and one step
     stage_instructions: int  # to load, encode and store a chunk
     retire_steps: int  # longer sums than this go on in float64
+    chains: tuple[int, ...] = (9, 8, 7, 6, 5)  # the lengths to which the main loop may be unrolled
     short_chains: bool = False
     sum_bytes: int = 4
     parts: int = 1  # 2 for complex data
@@ -30,9 +31,8 @@ class Format(NamedTuple):
         return 32 * self.planes
 
     @property
-    def wide_sums(self) -> bool:
-        """Whether a sum takes two registers, so that a warp holds half as many."""
-        return self.short_chains or self.sum_bytes == 8
+    def registers_per_sum(self) -> int:
+        return 2 if self.short_chains or self.sum_bytes == 8 else 1
 
 
 # Equal terms round the same way every time, so retire_steps is set for the worst case and not the
@@ -43,7 +43,7 @@ DOUBLE = Format("Double", "float64", 8, 2, 32.0, 50, 256, sum_bytes=8)
 HALF = Format("SixteenBit<Half>", "float16", 16, 1, 6.3, 75, 2048)
 BFLOAT = HALF._replace(name="SixteenBit<Bfloat>", label="bfloat16")
 # sm_75 has tensor cores for float16 alone.
-SHUFFLED = Format("OneWordFloat<false>", "float32 without tensor cores", 8, 1, 250.0, 45, 64, short_chains=True)
+SHUFFLED = Format("OneWordFloat<false>", "float32 without tensor cores", 8, 1, 250.0, 45, 64, (1,), short_chains=True)
 
 
 def format_for(c: Correlation, card: Card) -> Format:

@@ -29,8 +29,8 @@ struct MmaLoop {
     return shared_address(shared_cells() + slice * SLICE_PITCH + cell);
   }
 
-  DEVICE void step(Sum* into, int index, const int* offsets) const {
-    u32 a[ROW_TILES][Format::PLANES][4], offset = offsets[index * OFFSET_STEP];
+  DEVICE void step(Sum* into, int index, u32 offset) const {
+    u32 a[ROW_TILES][Format::PLANES][4];
 #pragma unroll
     for (int i = 0; i < ROW_TILES; ++i)
 #pragma unroll
@@ -56,23 +56,40 @@ struct MmaLoop {
     }
   }
 
-  template <bool WHOLE>
-  DEVICE void chain(int first, int steps, const int* offsets) {
-    Sum fresh[SUMS] = {};
-    Sum* into = SHORT_CHAINS ? fresh : sums;
-#pragma unroll(WHOLE ? CHAIN : 1)
-    for (int s = 0; s < (WHOLE ? CHAIN : steps); ++s) step(into, first + s, offsets);
-    if (SHORT_CHAINS)
+  // Takes LENGTH steps. `offset` is read one step ahead, so that the next steps need not wait for it.
+  template <int LENGTH>
+  DEVICE void take_steps(Sum* into, int& done, int steps, const int* offsets, u32& offset) const {
+#pragma unroll
+    for (int s = 0; s < LENGTH; ++s) step(into, done + s, s == 0 ? offset : offsets[(done + s) * OFFSET_STEP]);
+    done += LENGTH;
+    offset = offsets[smaller(done, steps - 1) * OFFSET_STEP];
+  }
+
+  template <class Steps>
+  DEVICE void chain(Steps take_all_steps) {
+    if constexpr (SHORT_CHAINS) {
+      Sum fresh[SUMS] = {};
+      take_all_steps(fresh);
 #pragma unroll
       for (int i = 0; i < SUMS; ++i) sums[i] += fresh[i];
+    } else {
+      take_all_steps(sums);
+    }
+    unretired_steps += CHAIN;  // a short chain rounds the sums as often as a whole one
   }
 
   DEVICE void run(int steps, const int* offsets) {
+    if (steps == 0) return;
     int done = 0;
+    u32 offset = offsets[0];
 #pragma unroll 1
-    for (; done + CHAIN <= steps; done += CHAIN) chain<true>(done, CHAIN, offsets);
-    if (done < steps) chain<false>(done, steps - done, offsets), done += CHAIN;
-    unretired_steps += done;  // a short chain rounds the sums as often as a whole one
+    while (done + CHAIN <= steps) chain([&](Sum* into) { take_steps<CHAIN>(into, done, steps, offsets, offset); });
+    if (TAIL && done < steps)
+      chain([&](Sum* into) {
+#pragma unroll 1
+        while (done + 2 <= steps) take_steps<2>(into, done, steps, offsets, offset);
+        if (done < steps) take_steps<1>(into, done, steps, offsets, offset);
+      });
     if (LONG_SUM && unretired_steps >= RETIRE_STEPS) {
       unretired_steps = 0;
 #pragma unroll

@@ -5,6 +5,7 @@
 #include "formats.cuh"
 
 struct Params {
+  Scalars scalars;
   Count cells, filters, channels;
   Divisor row_blocks, chunks, taps[3];
   View w;
@@ -38,12 +39,12 @@ KERNEL(gemm_pack_filters, PACK_THREADS) {
   Index filter = (take(index, p.row_blocks) * PACKED_ROWS + row) / PARTS;
   w_at += p.w.at(filter, index, channel);
 
-  Value values[CHUNK];
+  Operand values[Format::CHANNELS];
 #pragma unroll
   for (int c = 0; c < CHUNK; ++c) {
     bool present = filter < p.filters && channel + c < p.channels;
     Value value = present ? convert<Value>(w[w_at + c * p.w.channel]) : Value{};
-    values[c] = row_of(conjugate_if<CONJUGATE_W>(value), row % 2);
+    set_channel(values, c, row_of(conjugate_if<CONJUGATE_W>(value), row % 2));
   }
   store_chunk<true, false, true>(values, to, PACKED_ROWS);
 }

@@ -98,19 +98,31 @@ class Stager {
   }
 
  private:
-  struct alignas(VECTOR ? 16 : alignof(T)) Chunk { T channel[CHUNK]; };
+  static constexpr int WIDTH = VECTOR ? 16 / sizeof(T) : 1;  // the channels that one load brings
+  static constexpr int WORDS = (WIDTH * sizeof(T) + 3) / 4;
   static_assert(!(VECTOR && RAGGED));
 
   const Patch& patch;
   const i64* table;
   i64 array;
   int channels;
-  Chunk chunks[DEPTH];
+  u32 words[DEPTH][CHUNK / WIDTH][WORDS];  // untouched until they are stored, so nothing waits for them
+
+  DEVICE void operands(int i, Operand (&values)[Format::CHANNELS]) const {
+#pragma unroll
+    for (int c = 0; c < CHUNK; ++c) {
+      const u32* from = words[i][c / WIDTH] + c % WIDTH * sizeof(T) / 4;
+      u32 shifted = *from >> c % WIDTH * sizeof(T) % 4 * 8;
+      T element;
+      memcpy(&element, sizeof(T) < 4 ? &shifted : from, sizeof(T));
+      set_channel(values, c, element);
+    }
+  }
 
   DEVICE int cells() const { return u32(channels + CHUNK - 1) / CHUNK * int(patch.cells); }
 
   DEVICE void fetch(int first) {
-    i64 addresses[DEPTH];
+    i64 addresses[DEPTH], stride = VECTOR ? sizeof(T) : patch.channel_stride;
 #pragma unroll
     for (int i = 0; i < DEPTH; ++i) {
       int cell = smaller(first + i * THREADS, cells() - 1), row = __umulhi(2 * cell, u32(patch.column_reciprocal));
@@ -120,15 +132,10 @@ class Stager {
     for (int i = 0; i < DEPTH; ++i) {
       int cell = first + i * THREADS;
       int count = RAGGED && cell >= u32(channels) / CHUNK * int(patch.cells) ? u32(channels) % CHUNK : CHUNK;
-      chunks[i] = {};
-      if (cell >= cells() || addresses[i] < 0) continue;
-      if constexpr (VECTOR) {
-        chunks[i] = *global_pointer<const Chunk>(addresses[i]);
-      } else {
+      bool present = cell < cells() && addresses[i] >= 0;
 #pragma unroll
-        for (int c = 0; c < CHUNK; ++c)
-          if (c < count) chunks[i].channel[c] = *global_pointer<const T>(addresses[i] + c * patch.channel_stride);
-      }
+      for (int c = 0; c < CHUNK; c += WIDTH)
+        load_if<WIDTH * sizeof(T)>(present && c < count, addresses[i] + c * stride, words[i][c / WIDTH]);
     }
   }
 
@@ -140,7 +147,7 @@ class Stager {
 #pragma unroll
       for (int i = 0; i < DEPTH; ++i) {
         Operand values[Format::CHANNELS];
-        to_operands(chunks[i].channel, values);
+        operands(i, values);
         float sum = fabsf(convert<float>(values[0]));
 #pragma unroll
         for (int c = 1; c < Format::CHANNELS; ++c) sum += fabsf(convert<float>(values[c]));
@@ -156,7 +163,11 @@ class Stager {
 #pragma unroll
     for (int i = 0; i < DEPTH; ++i) {
       int cell = first + i * THREADS;
-      if (cell < cells()) store_chunk<LEFT, TRANSPOSED, EXTREME>(chunks[i].channel, to + cell, SLICE_PITCH);
+      Operand values[Format::CHANNELS];
+      operands(i, values);
+      // A single round overhangs the patch's place only with its last cell; the others need no branch.
+      if ((!ROUNDS && i < DEPTH - 1) || cell < cells())
+        store_chunk<LEFT, TRANSPOSED, EXTREME>(values, to + cell, SLICE_PITCH);
     }
   }
 };

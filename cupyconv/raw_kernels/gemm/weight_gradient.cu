@@ -8,6 +8,7 @@
 #include "tiling.cuh"
 
 struct Params {
+  Scalars scalars;
   Tiling tiling;
   Divisor row_blocks, channel_blocks, groups;
   Count tiles, tiles_per_split, filters, channels, chunks_per_block, patch_cell, output_table;
@@ -17,10 +18,8 @@ struct Params {
 
 struct Tables {
   i64 patch[PATCH_TABLE];
-  int offset[POSITION_TABLE];  // for each position of the tile, its place in the patch, in bytes
-  alignas(16) Value no_bias[ROWS / PARTS];
+  int offset[STEP_TABLE];  // for each position of the tile, its place in the patch, in bytes
 };
-static_assert(COLUMNS <= PATCH_TABLE && COLUMNS <= POSITION_TABLE, "the epilogue keeps its columns there");
 
 // A transposing ldmatrix reads four cells from each of two slices; this keeps their banks apart.
 static_assert(SLICE_PITCH % 8 == 4);
@@ -84,7 +83,7 @@ DEVICE void locate_operands(const Params& p, const Box& box, const Tile& tile, i
 // A complex product dy * conj(x) is put together from its four real ones.
 template <class T>
 DEVICE T sum_at(int filter, int column) {
-  const Sum* sum = shared_tile() + filter * PARTS * TILE_PITCH + column;
+  const Sum* sum = epilogue().tile + filter * PARTS * TILE_PITCH + column;
   if constexpr (is_complex<T>) return {sum[0] + sum[TILE_PITCH + 1], sum[TILE_PITCH] - sum[1]};
   else return sum[0];
 }
@@ -93,8 +92,8 @@ KERNEL(gemm_weight_gradient, THREADS, BLOCKS_PER_SM) {
   __shared__ Tables tables;
   const Tiling& tiling = p.tiling;
   int index = blockIdx.x, chunks = p.chunks_per_block;
-  int filter = take(index, p.row_blocks) * (ROWS / PARTS), channel = take(index, p.channel_blocks) * chunks * CHUNK;
-  int filters = smaller(ROWS / PARTS, int(p.filters) - filter);
+  int filter = take(index, p.row_blocks) * FILTERS, channel = take(index, p.channel_blocks) * chunks * CHUNK;
+  int filters = smaller(FILTERS, int(p.filters) - filter);
   int channels = smaller(chunks * CHUNK, int(p.channels) - channel);
   Taps all_taps[3];
   for (int a = 0; a < 3; ++a) all_taps[a] = {0, tiling.axis[a].axis.taps, 0};
@@ -148,17 +147,17 @@ KERNEL(gemm_weight_gradient, THREADS, BLOCKS_PER_SM) {
   }
 
   // List the columns in the order that dw has in memory.
-  loop.spill(shared_tile(), TILE_PITCH);
+  loop.spill(epilogue().tile, TILE_PITCH);
   int taps = box.taps(), columns = channels * taps;
 #pragma unroll 1
   for (int i = threadIdx.x; i < columns; i += THREADS) {
     int c = CHANNELS_FASTEST ? i % channels : i / taps, tap = CHANNELS_FASTEST ? i / channels : i % taps;
-    tables.offset[i] = (c * PARTS / 8 * taps + tap) * 8 + c * PARTS % 8;
-    tables.patch[i] = (box.take_tap(tiling, tap).weight + c * p.dw.channel) * i64(sizeof(Y));
+    epilogue().places[i] = (c * PARTS / 8 * taps + tap) * 8 + c * PARTS % 8;
+    epilogue().offsets[i] = (box.take_tap(tiling, tap).weight + c * p.dw.channel) * i64(sizeof(Y));
   }
-  if (threadIdx.x < filters) tables.no_bias[threadIdx.x] = {};
+  if (threadIdx.x < filters) epilogue().bias[threadIdx.x] = {};
   __syncthreads();
   Y* corner = y + p.dw.at(filter, group, channel) + split * p.split_stride;
-  write_tile({corner, filters, columns, p.dw.outer, tables.patch, tables.no_bias}, scalars,
-             [&](int row, int i) { return sum_at<Value>(row, tables.offset[i]); });
+  write_tile(corner, p.scalars, filters, p.dw.outer, columns, false,
+             [](int row, int i) { return sum_at<Value>(row, epilogue().places[i]); });
 }

@@ -1,0 +1,138 @@
+"""The ways to cut up a problem that are worth costing, as flat NumPy arrays.
+
+A *cut* is a block, a tile of outputs and a box of taps. Some hundreds are costed at once, so that a
+new shape is planned in under a millisecond.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cupyconv.lowering import Correlation
+from cupyconv.raw_kernels.gemm.block import Block
+from cupyconv.raw_kernels.gemm.tiling import Box, BoxAxis, Tile, lattices
+from cupyconv.raw_kernels.parameters import ceil_div
+
+Many: TypeAlias = NDArray[Any]  # one entry for each cut
+Counts = TypeVar("Counts", bound=tuple[Any, ...])
+
+BOX_CAPACITIES = (64, 32, 16, 8, 4, 2, 1)
+
+
+def _even(total: int, most: int) -> int:
+    """The smallest piece that covers `total` in as few pieces as `most` would."""
+    return -(-total // -(-total // most))
+
+
+def _tiles(batch: int, sizes: tuple[int, ...], capacity: int, multiple: int) -> set[Tile]:
+    """Tiles of at most `capacity` positions, and of a multiple of `multiple`."""
+    depth, height, width = sizes
+    widths = {min(w, capacity) for w in (8, 16, 32, capacity) if w < 2 * width}
+    widths |= {_even(width, min(most, capacity)) for most in (32, capacity)}
+    if depth * height * batch < capacity // 8:
+        widths.add(_even(width, capacity // (depth * height * batch)))
+    found = set()
+    for w in widths:
+        rows = capacity // w
+        for h in {_even(height, min(most, rows)) for most in (2, 4, 8, rows)}:
+            d = _even(depth, rows // h)
+            unit = multiple // math.gcd(multiple, d * h * w)
+            if most_units := rows // (h * d * unit):
+                found.add((unit * _even(-(-batch // unit), most_units), d, h, w))
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _boxes(filter_axes: tuple[tuple[int, int, int], ...]) -> tuple[list[Box], Many]:
+    """Boxes for axes of (taps, stride, dilation): as records, and as (field, axis, 1, box).
+
+    Taps a stride apart read the same residue of the input, so on the first axes a box may take
+    only those, which shrinks its patch.
+    """
+    found = set()
+    for capacity in BOX_CAPACITIES:
+        for strided_axes in range(4):
+            box, room = [], capacity
+            for a in (2, 1, 0):
+                taps, stride, dilation = filter_axes[a]
+                step = min(stride // math.gcd(stride, dilation), taps) if a < strided_axes else 1
+                size = _even(ceil_div(taps, step), room)
+                room //= size
+                runs = min(stride // math.gcd(stride, dilation * step), size)
+                shift = dilation * step * runs // stride if runs < size else 0
+                box.append(BoxAxis(step, size, step * ceil_div(taps, step * size), runs, shift))
+            found.add(tuple(reversed(box)))
+    ordered = sorted(found)
+    return ordered, np.array(ordered, float).transpose(2, 1, 0)[:, :, None, :]
+
+
+@functools.lru_cache(maxsize=64)
+def _block_table(blocks: tuple[Block, ...]) -> Many:
+    return np.array(blocks, float).T
+
+
+class Cuts:
+    """Every block with every box and every tile of the capacities that it asks for."""
+
+    def __init__(self, c: Correlation, capacities: dict[Block, tuple[int, ...]], multiple: int = 1) -> None:
+        axes = lattices(c)
+        sizes = tuple(axis.outputs for axis in axes)
+        self._blocks = tuple(capacities)
+        self._boxes, (_, size, count, runs, shift) = _boxes(tuple(axis[2:] for axis in axes))
+        self._tiles: list[Tile] = []
+        places = {}
+        for wanted in set(capacities.values()):
+            tiles = sorted(set().union(*[_tiles(c.batch, sizes, most, multiple) for most in wanted]))
+            places[wanted] = len(self._tiles), len(self._tiles) + len(tiles)
+            self._tiles += tiles
+
+        tile = np.array(self._tiles, float).T[:, :, None]
+        cells = np.minimum(runs * (tile[1:] + (size - 1) // runs * shift), size * tile[1:])
+        extents = np.array([c.batch, *sizes], float)[:, None, None]
+        pairs = np.empty((8, len(self._tiles), len(self._boxes)))
+        pairs[0], pairs[1], pairs[2] = tile[3], tile.prod(0), np.ceil(extents / tile).prod(0)
+        pairs[3], pairs[4] = size.prod(0), count.prod(0)
+        pairs[5], pairs[6], pairs[7] = tile[0] * cells[0] * cells[1], cells[2], cells[2] / runs[2]
+
+        boxes = len(self._boxes)
+        spans = [np.arange(places[w][0] * boxes, places[w][1] * boxes) for w in capacities.values()]
+        self._pair = np.concatenate(spans)
+        self._which_block = np.arange(len(spans)).repeat([len(span) for span in spans])
+        self._pairs = pairs.reshape(8, -1)
+        self._phases, self._stride = math.prod(axis.phases for axis in axes), axes[2].stride
+        self._gather()
+
+    def keep(self, wanted: Many) -> None:
+        self._pair, self._which_block = self._pair[wanted], self._which_block[wanted]
+        self._gather()
+
+    def _gather(self) -> None:
+        self.block = Block(*_block_table(self._blocks).take(self._which_block, axis=1))
+        fields = self._pairs.take(self._pair, axis=1)
+        self.width, self.positions, tiles, self.taps, self.boxes, self.rows, self.columns, run = fields
+        self.tiles = tiles * self._phases
+        self.cells = self.rows * self.columns  # of the input patch, for one chunk
+        self.row_span = run * self._stride  # the elements from one end of its rows to the other
+
+    def cheapest(self, seconds: Many, counts: Counts, count: int) -> Iterator[tuple[float, Block, Tile, Box, Counts]]:
+        """The best cut of each block, then the next best of each, and so on; with their `counts`."""
+        if count == 1 and len(seconds):
+            order = [seconds.argmin()]
+        else:
+            order = list(np.argsort(seconds, kind="stable"))
+            seen = np.zeros(len(self._blocks), int)
+            ranks = {}
+            for i in order:
+                ranks[i] = seen[self._which_block[i]]
+                seen[self._which_block[i]] += 1
+            order.sort(key=ranks.__getitem__)
+        for i in order[:count]:
+            tile, box = divmod(int(self._pair[i]), len(self._boxes))
+            chosen = type(counts)(*[int(field[i]) for field in counts])
+            yield float(seconds[i]), self._blocks[self._which_block[i]], self._tiles[tile], self._boxes[box], chosen
