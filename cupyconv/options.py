@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import numbers
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, SupportsIndex, TypeAlias, TypedDict
 
@@ -63,7 +63,9 @@ def freeze(value: Any) -> Any:
     """Turn lists and arrays into tuples, so that they can key a cache."""
     if hasattr(value, "tolist"):
         value = value.tolist()
-    return tuple(map(freeze, value)) if isinstance(value, list | tuple | range) else value
+    if isinstance(value, list | tuple | range):
+        return tuple(map(freeze, value))
+    return value if isinstance(value, Hashable) else repr(value)  # which every check will refuse
 
 
 def check(options: Mapping[str, Any], rank: int) -> Settings:

@@ -14,6 +14,7 @@ from cupyconv.raw_kernels.gemm.formats import Format
 from cupyconv.raw_kernels.parameters import Constants, ceil_div
 
 RESERVED_BYTES = 1024  # CUDA's own share of each block's shared memory, from sm_80 on
+MOST_MERGED = 2  # output phases in one tile
 LOOP_REGISTERS = 52  # addresses, counters and gathered fragments
 
 
@@ -59,8 +60,8 @@ class Block(NamedTuple):
         return 32 * self.row_warps * self.column_warps
 
     def suits(self, rows: int) -> bool:
-        """Whether more than half of the block's rows would be used, unless none is smaller."""
-        return bool(self.rows < 2 * rows or self.rows == 16)
+        """Whether the block is worth costing: over half full, and not tiny beside the problem."""
+        return bool(self.rows < 2 * rows or self.rows == 16) and bool(self.rows > 16 or rows < 64)
 
     def spare_registers(self, fmt: Format, column_tiles: Any) -> Any:
         """What a thread has left for loads in flight, beside the main loop's sums and fragments."""
@@ -107,7 +108,7 @@ def fitting(
         for resident in range(shape.resident, 0 if tier == 0 else shape.resident - 1, -1):
             cells = ((shared // resident - static) // fmt.cell_bytes - skew) // 8 * 8 + skew
             block = Block(*shape[:4], resident, cells, table.patch, table.steps, whole + (28 << 10) - shared)
-            epilogue = block.rows * (block.columns + 9) * fmt.sum_bytes + 12 * block.columns
+            epilogue = block.rows * (block.columns + 9) * fmt.sum_bytes + (8 * MOST_MERGED + 4) * block.columns
             if cells * fmt.cell_bytes >= epilogue:
                 found.append(block)
                 break

@@ -4,6 +4,8 @@
 // box of taps: the block stages that input patch and those packed filters, then takes one mma step
 // for each chunk and tap. Other blocks on the multiprocessor compute while it stages.
 // A tile lies in one output phase, so a strided input gradient never meets an inserted zero.
+// Where the phases of the last axis all read the same inputs, as when the filter is as wide as the
+// stride, the planner makes them MERGED_PHASES rows of one tile: one patch, and contiguous stores.
 #include "epilogue.cuh"
 #include "mma_loop.cuh"
 #include "tiling.cuh"
@@ -13,7 +15,7 @@ struct Params {
   Tiling tiling;  // its w_stride counts taps of the packed filter
   Divisor row_blocks, groups, stages_per_box;
   Count stages, stages_per_split, filters, channels, taps, chunks_per_stage, patch_cell;
-  i64 split_stride, writes_vectors;
+  i64 split_stride, phase_stride, writes_vectors;
   View x, y, bias;
 };
 
@@ -87,8 +89,9 @@ DEVICE void aim_fragments(Loop& loop, const Params& p) {
 }
 
 template <class T>
-DEVICE T sum_at(int filter, int position) {
-  const Sum* sum = epilogue().tile + filter * PARTS * TILE_PITCH + position;
+DEVICE T sum_at(u32 filter, u32 column) {
+  u32 row = (filter * MERGED_PHASES + column % MERGED_PHASES) * PARTS;
+  const Sum* sum = epilogue().tile + row * TILE_PITCH + column / MERGED_PHASES;
   if constexpr (is_complex<T>) return {sum[0], sum[TILE_PITCH]};
   else return sum[0];
 }
@@ -147,12 +150,14 @@ KERNEL(gemm_correlate, THREADS, BLOCKS_PER_SM) {
 #pragma unroll 1
   for (int position = threadIdx.x; position < positions; position += THREADS) {
     int rest = position;
-    epilogue().offsets[position] = offset_of<0, 3, false, false>(tiling.output, first_output, CONSTANT, rest);
+    i64 offset = offset_of<0, 3, false, false>(tiling.output, first_output, CONSTANT, rest);
+    for (int phase = 0; phase < MERGED_PHASES; ++phase)
+      epilogue().offsets[position * MERGED_PHASES + phase] = offset + phase * p.phase_stride * i64(sizeof(Y));
   }
-  int filter = row_block * FILTERS, filters = smaller(FILTERS, int(p.filters) - filter);
+  int filter = row_block * FILTERS, filters = smaller(FILTERS, int(p.filters) / MERGED_PHASES - filter);
   if (threadIdx.x < filters) epilogue().bias[threadIdx.x] = bias_at(bias, p.bias.at(0, group, filter + threadIdx.x));
   __syncthreads();
   Y* corner = y + p.y.at(0, group, filter) + split * p.split_stride;
-  write_tile(corner, p.scalars, filters, p.y.channel, positions, p.writes_vectors,
-             [](int row, int position) { return sum_at<Value>(row, position); });
+  write_tile(corner, p.scalars, filters, p.y.channel, positions * MERGED_PHASES, p.writes_vectors,
+             [](int row, int column) { return sum_at<Value>(row, column); });
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from cupyconv.candidate import SCRATCH, Candidate, Card, Launch
 from cupyconv.lowering import Correlation, View, no_bias
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.gemm import cost, tiling
-from cupyconv.raw_kernels.gemm.block import Block, Operand, Shape, Tables, fitting
+from cupyconv.raw_kernels.gemm.block import MOST_MERGED, Block, Operand, Shape, Tables, fitting
 from cupyconv.raw_kernels.gemm.formats import Format
 from cupyconv.raw_kernels.gemm.search import Cuts, Many
 from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
@@ -21,8 +22,8 @@ PACK_THREADS = 128
 TABLES = (Tables(640, 128, 16), Tables(192, 32, 16), Tables(640, 128, 16))
 # By the registers that a sum takes.
 SHAPES = {
-    2: (Shape(2, 8, 1, 4, 2), Shape(2, 8, 2, 2, 2), Shape(1, 16, 1, 4, 2), Shape(2, 4, 1, 4, 3), Shape(1, 8, 1, 4, 3), Shape(2, 8, 2, 4, 1), Shape(2, 4, 2, 4, 2)),
-    1: (Shape(4, 8, 1, 4, 2), Shape(4, 8, 2, 2, 2), Shape(2, 16, 1, 4, 2), Shape(2, 8, 1, 4, 3), Shape(1, 16, 1, 4, 3), Shape(4, 4, 1, 4, 3), Shape(2, 8, 2, 4, 2)),
+    2: (Shape(2, 8, 1, 4, 2), Shape(2, 8, 2, 2, 2), Shape(2, 4, 1, 4, 3), Shape(1, 16, 1, 4, 2), Shape(1, 8, 1, 4, 3)),
+    1: (Shape(4, 8, 1, 4, 2), Shape(4, 8, 2, 2, 2), Shape(2, 16, 1, 4, 2), Shape(2, 8, 1, 4, 3), Shape(1, 16, 1, 4, 3)),
 }
 
 
@@ -38,8 +39,31 @@ class Counts(NamedTuple):
 
 
 def candidates(c: Correlation, card: Card, fmt: Format, count: int) -> list[Candidate]:
-    cuts = list_cuts(c, card, fmt)
-    return [_candidate(c, card, fmt, *cut) for cut in cuts.cheapest(*estimate(c, card, fmt, cuts), count)]
+    merged = merge_phases(c)
+    cuts = list_cuts(merged, card, fmt)
+    best = cuts.cheapest(*estimate(merged, card, fmt, cuts), count)
+    return [_candidate(c, card, fmt, *cut) for cut in best]
+
+
+def merge_phases(c: Correlation) -> Correlation:
+    """Turn the output phases of the last axis into filters, if they all read the same inputs.
+
+    Filter `f * up + p` then gives output `o * up + p` of filter f, from taps `t * up + up - 1 - p`.
+    """
+    axis = c.axes[2]
+    up = axis.up
+    if up != MOST_MERGED or axis.dilation > 1 or math.gcd(axis.taps, axis.outputs, axis.before + 1) % up:
+        return c
+    last = axis._replace(
+        outputs=axis.outputs // up,
+        taps=axis.taps // up,
+        before=axis.before // up,
+        up=1,
+        w_stride=axis.w_stride * up,
+        y_stride=axis.y_stride * up,
+    )
+    w = c.w._replace(offset=c.w.offset + (up - 1) * axis.w_stride)
+    return replace(c, filters=c.filters * up, axes=(*c.axes[:2], last), w=w)
 
 
 def list_cuts(c: Correlation, card: Card, fmt: Format) -> Cuts:
@@ -103,9 +127,10 @@ def _candidate(
     c: Correlation, card: Card, fmt: Format, seconds: float, block: Block, tile: tiling.Tile, box: tiling.Box, counts: Counts
 ) -> Candidate:
     packed = View(SCRATCH, c.dtype, 0, 0, 0, 0)
-    pack = _pack(c, card, fmt, block.rows, packed)
     route = finish.route(c, card, counts.splits, SCRATCH + 1)
-    c = route.correlation
+    plain, c = route.correlation, merge_phases(route.correlation)
+    phases, last = c.filters // plain.filters, plain.axes[2]
+    pack = _pack(c, card, fmt, block.rows, packed, phases, -last.w_stride)
     strides = (c.axes[1].taps * c.axes[2].taps, c.axes[2].taps, 1)
     c = c.with_axes(axis._replace(w_stride=s) for axis, s in zip(c.axes, strides, strict=True))
 
@@ -119,13 +144,14 @@ def _candidate(
     params = tiling.parameters_of(c, tile, box)
     params += [*divisor(row_blocks), *divisor(c.groups), *divisor(parts), stages, share]
     params += [c.filters, c.channels, c.taps, counts.chunks, steps * block.rows]
-    params += [route.split_stride, _writes_vectors(c, tile, width, route.split_stride)]
+    params += [route.split_stride, last.y_stride, _writes_vectors(plain, tile[3] * phases, phases, width, route.split_stride)]
     params += [*parameters.view(c.x), *parameters.view(c.y), *parameters.view(c.bias)]
     constants = {
         **block.constants(fmt, counts.column_tiles, steps, share, ragged),
         **_input(c, fmt).constants("X", counts.depth, counts.rounds),
         **tiling.constants_of(c, box),
-        "ROWS_FASTEST": c.filters_are_fastest and c.filters > 1,
+        "ROWS_FASTEST": plain.filters_are_fastest and plain.filters > 1,
+        "MERGED_PHASES": phases,
         "WRITE_WIDTH": width,
     }
     launch = parameters.launch(
@@ -144,24 +170,25 @@ def _candidate(
     return Candidate("gemm", method, seconds, (pack, launch, *route.launches), scratch)
 
 
-def _writes_vectors(c: Correlation, tile: tiling.Tile, width: int, split_stride: int) -> bool:
+def _writes_vectors(c: Correlation, columns: int, phases: int, width: int, split_stride: int) -> bool:
     """Whether each `width` positions of a tile are contiguous and aligned in y."""
     *outer, last = c.axes
-    steps = (*parameters.view(c.y), *(axis.y_stride for axis in outer), split_stride, tile[3], last.outputs)
-    return last.y_stride == last.up == 1 and math.gcd(*steps) % width == c.y.misalignment == 0
+    steps = (*parameters.view(c.y), *(axis.y_stride for axis in outer), split_stride, columns, last.outputs)
+    return last.y_stride == 1 and last.up == phases and math.gcd(*steps) % width == c.y.misalignment == 0
 
 
-def _pack(c: Correlation, card: Card, fmt: Format, rows: int, packed: View) -> Launch:
+def _pack(c: Correlation, card: Card, fmt: Format, rows: int, packed: View, phases: int, phase_stride: int) -> Launch:
     cells = _packed_cells(c, fmt, rows)
     params = [cells, c.filters, c.channels]
     params += [*divisor(ceil_div(c.filters * fmt.parts, rows)), *divisor(ceil_div(c.channels, fmt.chunk))]
     for axis in c.axes:
         params += divisor(axis.taps)
-    params += [*parameters.view(c.w), *(axis.w_stride for axis in c.axes)]
+    params += [*parameters.view(c.w), *(axis.w_stride for axis in c.axes), phase_stride]
     constants: Constants = {
         "FORMAT": fmt.name,
         "PACK_THREADS": PACK_THREADS,
         "PACKED_ROWS": rows,
+        "MERGED_PHASES": phases,
         "CONJUGATE_W": c.w.conjugate,
     }
     arrays = (no_bias(c.dtype), c.w, no_bias(c.dtype), packed)

@@ -19,24 +19,25 @@ from cupyconv.raw_kernels.gemm.formats import Format
 from cupyconv.raw_kernels.gemm.search import Many
 
 CLOCK = 1.75e9
-LDMATRIX = 17.0  # of four warps, which share one port
-CONFLICT = 0.6  # extra time for a fragment that straddles two rows of a patch
-ISSUE = 0.9  # an instruction's share of its scheduler
-DELAY = 3.0  # and of its own warp's time
-ALONE = 1.15  # how much slower a warp multiplies with no other on its scheduler
-LINE = 1.0  # a line that loads touch
-SPILLED_LINE = 2.0  # one that finds no room in L1
+LDMATRIX = 16.0  # of four warps, which share one port
+CONFLICT = 0.8  # extra time for a fragment that straddles two rows of a patch
+ISSUE = 1.0  # an instruction's share of its scheduler
+DELAY = 1.5  # and of its own warp's time
+ALONE = 1.0  # how much slower a warp multiplies with no other on its scheduler
+LINE = 0.6  # a line that loads touch
+SPILLED_LINE = 5.0  # one that finds no room in L1
 BYTE = 0.04  # from L2, with all multiprocessors loading
-ROUND = 900.0  # waiting for loads that were not issued ahead
-STAGE = 400.0  # barriers, and refilling the pipeline
-BLOCK = 3000.0  # the first loads, and the last stores
+ROUND = 1300.0  # waiting for loads that were not issued ahead
+CROWDED = 0.3  # extra staging time when two operands in several rounds run short of registers
+STAGE = 1200.0  # barriers, and refilling the pipeline
+BLOCK = 2000.0  # the first loads, and the last stores
 # Instructions of a thread.
-PER_BLOCK = 400.0
-PER_STAGE = 100.0
-PER_TABLE = 200.0
-PER_FILTER_CELL = 12.0
-PER_SUM = 6.0
-PER_CHAIN_SUM = 1.0
+PER_BLOCK = 430.0
+PER_STAGE = 160.0
+PER_TABLE = 140.0
+PER_FILTER_CELL = 7.0
+PER_SUM = 30.0
+PER_CHAIN_SUM = 1.3
 
 
 class Loads(NamedTuple):

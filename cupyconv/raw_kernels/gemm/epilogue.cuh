@@ -5,13 +5,14 @@
 
 // The pitch keeps the banks apart both for fragments going in and for whole columns coming out.
 constexpr int TILE_PITCH = COLUMNS + (ROWS_FASTEST ? 1 : 8);
-constexpr int FILTERS = ROWS / PARTS;
+// What the tile is to y. Merged phases are rows of the tile, but neighbouring columns of y.
+constexpr int FILTERS = ROWS / PARTS / MERGED_PHASES, Y_COLUMNS = COLUMNS * MERGED_PHASES;
 
 // Takes the place of the last stage. The kernel fills it, and passes a barrier.
 struct Epilogue {
   alignas(16) Sum tile[ROWS * TILE_PITCH];
   alignas(16) Value bias[FILTERS];
-  i64 offsets[COLUMNS];  // of each column in y, in bytes, or NOWHERE
+  i64 offsets[Y_COLUMNS]; // of each column in y, in bytes, or NOWHERE
   int places[COLUMNS];   // of each column in the tile, for a kernel that reorders them
 };
 static_assert(sizeof(Epilogue) <= SLICES * SLICE_PITCH * sizeof(Unit) && FILTERS <= THREADS);
@@ -22,7 +23,8 @@ DEVICE Epilogue& epilogue() { return *reinterpret_cast<Epilogue*>(dynamic_shared
 template <int WIDTH, class ValueAt>
 DEVICE void write_along_columns(Y* y, i64 row_stride, int columns, Value alpha, ValueAt value_at) {
   struct alignas(WIDTH * sizeof(Y)) Vector { Y element[WIDTH]; };
-  constexpr int SPAN = COLUMNS / WIDTH, LANES = SPAN <= 32 ? 32 : SPAN <= 64 ? 64 : 128, AT_ONCE = THREADS / LANES;
+  constexpr int SPAN = Y_COLUMNS / WIDTH, LANES = SPAN <= 32 ? 32 : SPAN <= 64 ? 64 : 128;
+  constexpr int AT_ONCE = THREADS / LANES;
   static_assert(FILTERS % AT_ONCE == 0);
   int first_row = threadIdx.x / LANES;
 #pragma unroll 1

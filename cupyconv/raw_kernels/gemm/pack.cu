@@ -1,6 +1,7 @@
 // Encodes the filters for correlate.cu, so that staging them is a plain asynchronous copy.
 // The result is [group][row block][chunk][tap][slice][row] of units, zero past the real filters and
 // channels. A complex filter becomes two rows: they give the real and the imaginary part of y.
+// With MERGED_PHASES, each filter is that many in a row; correlate.cu explains.
 #include "../geometry.cuh"
 #include "formats.cuh"
 
@@ -9,7 +10,7 @@ struct Params {
   Count cells, filters, channels;
   Divisor row_blocks, chunks, taps[3];
   View w;
-  i64 tap_stride[3];
+  i64 tap_stride[3], phase_stride;
 };
 
 // Channel values for the row that gives the real part (0) or the imaginary part (1) of w * x.
@@ -37,7 +38,7 @@ KERNEL(gemm_pack_filters, PACK_THREADS) {
   Unit* to = reinterpret_cast<Unit*>(y) + i64(index * taps + tap) * SLICES * PACKED_ROWS + row;
   Index channel = take(index, p.chunks) * CHUNK;
   Index filter = (take(index, p.row_blocks) * PACKED_ROWS + row) / PARTS;
-  w_at += p.w.at(filter, index, channel);
+  w_at += p.w.at(filter / MERGED_PHASES, index, channel) + filter % MERGED_PHASES * p.phase_stride;
 
   Operand values[Format::CHANNELS];
 #pragma unroll

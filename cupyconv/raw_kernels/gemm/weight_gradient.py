@@ -16,12 +16,12 @@ from cupyconv.raw_kernels.gemm.formats import Format
 from cupyconv.raw_kernels.gemm.search import Cuts, Many
 from cupyconv.raw_kernels.parameters import ceil_div, divisor
 
-TILE_CAPACITIES = (256, 128, 64, 16)
+TILE_CAPACITIES = (128, 64, 16)
 TABLES = (Tables(640, max(TILE_CAPACITIES), 4),) * 3
 # By the registers that a sum takes.
 SHAPES = {
-    2: (Shape(2, 8, 1, 4, 2), Shape(2, 8, 2, 2, 2), Shape(1, 16, 1, 4, 2), Shape(2, 8, 2, 4, 1), Shape(2, 4, 1, 4, 3), Shape(4, 4, 1, 4, 2)),
-    1: (Shape(4, 8, 1, 4, 2), Shape(4, 8, 2, 2, 2), Shape(2, 16, 1, 4, 2), Shape(1, 16, 1, 4, 3), Shape(2, 8, 1, 4, 3), Shape(4, 8, 2, 4, 1)),
+    2: (Shape(2, 8, 1, 4, 2), Shape(2, 8, 2, 4, 1), Shape(1, 16, 1, 4, 2), Shape(1, 8, 1, 4, 3)),
+    1: (Shape(4, 8, 1, 4, 2), Shape(2, 16, 1, 4, 2), Shape(1, 16, 1, 4, 3)),
 }
 
 
@@ -98,7 +98,7 @@ def estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many,
     mma = steps * cost.step_cycles(block, fmt, column_tiles, cuts.width, fmt.step // 2, steps)
     sums = rows * 8 * block.column_warps * column_tiles
     seconds = cost.seconds(
-        block, card, blocks * splits, stages, mma, both._replace(rounds=both.rounds - 1), 1.5 * cost.PER_TABLE * stages, sums
+        block, card, blocks * splits, stages, mma, both._replace(rounds=both.rounds - 1, instructions=both.instructions * (1 + cost.CROWDED * (both.rounds > 2))), 1.5 * cost.PER_TABLE * stages, sums
     )
     seconds += cost.finishing_seconds(splits, finish.bytes_per_split(swapped))
     x_table = cuts.columns + chunks * cuts.rows
@@ -128,6 +128,7 @@ def _candidate(
         "CHANNELS_FASTEST": abs(c.w.channel) < min(tap_strides, default=0),
         "ROWS_FASTEST": False,
         "WRITE_WIDTH": 1,
+        "MERGED_PHASES": 1,
     }
     launch = parameters.launch(
         ("gemm/weight_gradient.cu", "gemm_weight_gradient"),

@@ -1,0 +1,76 @@
+"""What the comparison tests share: random operands, the contract's tolerances, and the comparison."""
+
+import ml_dtypes
+import numpy as np
+
+import cupyconv as cc
+
+BFLOAT16 = ml_dtypes.bfloat16
+TOLERANCE = {"float16": 1e-3, "bfloat16": 4e-3, "float32": 2e-6, "float64": 1e-13}
+TOLERANCE |= {"complex64": 2e-6, "complex128": 1e-13}
+PASSES = ("forward", "grad_input", "grad_weight")
+
+
+def random(rng, shape, dtype):
+    dtype = np.dtype(dtype)
+    if dtype.kind in "iub":
+        return rng.integers(0, 2**64, shape, np.uint64).astype(dtype) if dtype.kind != "b" else rng.random(shape) < 0.5
+    values = rng.standard_normal(shape)
+    return (values + 1j * rng.standard_normal(shape) if dtype.kind == "c" else values).astype(dtype)
+
+
+def operands(x_shape, w_shape, dtype="f4", seed=0, **options):
+    """Random x, w and dy."""
+    rng = np.random.default_rng(seed)
+    x, w = random(rng, x_shape, dtype), random(rng, w_shape, dtype)
+    return x, w, random(rng, cc.plan(cc.conv, x, w, **options).shape, dtype)
+
+
+def call(direction, x, w, dy, **options):
+    if direction == "forward":
+        return cc.conv(x, w, **options)
+    if direction == "grad_input":
+        return cc.conv_grad_input(dy, w, x.shape, **options)
+    return cc.conv_grad_weight(x, dy, w.shape, **options)
+
+
+def widen(array):
+    return array if array.dtype.kind in "iu" else array.astype(np.result_type(array.dtype.char.replace("E", "f"), "f8"))
+
+
+def expected(direction, *arrays, **options):
+    """SciPy's result, before it is rounded to a narrow type."""
+    return call(direction, *map(widen, arrays), **options)
+
+
+def assert_close(result, wanted, tolerance=None, per_sample=True):
+    """Integers exactly; floats by the contract's relative L2 error. A stray NaN fails."""
+    assert result.shape == wanted.shape
+    if result.dtype.kind in "iu":
+        np.testing.assert_array_equal(result, wanted)
+        return
+    tolerance = tolerance or TOLERANCE[result.dtype.name]
+    # A handful of numbers may cancel by chance, so their relative error means nothing.
+    samples = len(wanted) if per_sample and wanted[:1].size >= 64 else 1
+    for got, right in zip(np.split(widen(result), samples), np.split(wanted, samples), strict=True):
+        scale = np.abs(right).max(initial=0) or 1
+        error, size = np.linalg.norm((got - right) / scale), np.linalg.norm(right / scale)
+        assert error <= tolerance * size, f"relative error {error / (size or 1):.2e}"
+
+
+def compare(device, algos, x_shape, w_shape, dtype="f4", passes=PASSES, tolerance=None, **options):
+    """Check these engines against SciPy in these passes."""
+    arrays = operands(x_shape, w_shape, dtype, **options)
+    on_device = [device.put(array) for array in arrays]
+    for direction in passes:
+        wanted = expected(direction, *arrays, **options)
+        for algo in [algos] if isinstance(algos, str) else algos:
+            result = device.get(call(direction, *on_device, algo=algo, **options))
+            assert result.dtype == dtype
+            assert_close(result, wanted, tolerance, per_sample=direction != "grad_weight")
+
+
+def channels_last_view(device, array):
+    """The same values and shape on the device, with the channels fastest in memory."""
+    rank = array.ndim - 2
+    return device.put(np.moveaxis(array, 1, -1)).transpose(0, rank + 1, *range(1, rank + 1))

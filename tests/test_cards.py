@@ -1,0 +1,52 @@
+"""Other cards: their plans give right results, and every kernel compiles for them within limits."""
+
+import re
+
+import numpy as np
+import pytest
+
+from cupyconv import runtime
+
+import host
+from support import BFLOAT16, compare
+from test_plan import planned
+
+FORMATS = [("f2", "full"), (BFLOAT16, "full"), ("f4", "full"), ("f4", "tf32"), ("f8", "full")]
+
+
+@pytest.mark.parametrize("dtype", ["f2", BFLOAT16, "f4", "f8"])
+@pytest.mark.parametrize("arch", [75, 80])
+def test_plans_of_older_cards_are_right(device, pretend_card, arch, dtype):
+    pretend_card(arch, multiprocessors=1)
+    compare(device, "gemm", (1, 16, 6, 9), (24, 16, 3, 3), np.dtype(dtype), passes=["forward", "grad_weight"])
+
+
+def compile_for(kernel, arch):
+    """Compile with the options that CuPy adds, and return the static shared memory in bytes."""
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="NVRTC is not installed")
+    code, options = runtime.source(kernel)
+    options += (f"-arch=sm_{arch}", "-ftz=true", "-default-device", "--ptxas-options=-v", "--no-cache")
+    _, program = nvrtc.nvrtcCreateProgram(code.encode(), b"kernel.cu", 0, [], [])
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+    log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+    nvrtc.nvrtcGetProgramLog(program, log)
+    nvrtc.nvrtcDestroyProgram(program)
+    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
+    assert b"registers" in log
+    return sum(map(int, re.findall(rb"(\d+) bytes smem", log)))
+
+
+@pytest.mark.parametrize(("dtype", "precision"), FORMATS)
+@pytest.mark.parametrize("arch", host.CARDS)
+def test_kernels_compile_and_fit(arch, dtype, precision):
+    card = host.CARDS[arch]
+    x, w, y = (2, 32, 40, 40, 40), (64, 32, 3, 3, 3), (2, 64, 20, 20, 20)
+    options = {"card": card, "dtype": dtype, "precision": precision, "stride": 2, "padding": 1, "boundary": "reflect"}
+    candidates = [
+        planned("conv_grad_input", y, w, x, algo="gemm", **options),
+        planned("conv_grad_weight", x, y, w, algo="gemm", **options),
+        planned("conv", x, w, algo="direct", **options),
+    ]
+    for kernel in {launch.kernel for candidate in candidates for launch in candidate.launches}:
+        blocks = dict(kernel.constants).get("BLOCKS_PER_SM", 1)
+        assert blocks * (compile_for(kernel, arch) + kernel.shared_bytes + 1024) <= card.shared_per_multiprocessor

@@ -1,0 +1,44 @@
+"""The 3-D grid on which Theano tested its cuDNN operations: every engine in every pass."""
+
+import math
+
+import pytest
+
+from support import compare
+
+ROWS = [
+    ((128, 3, 5, 5, 5), (64, 3, 1, 2, 4), 1),
+    ((8, 4, 20, 12, 15), (5, 4, 6, 12, 4), 2),
+    ((8, 1, 20, 12, 15), (5, 1, 6, 12, 4), 3),
+    ((8, 1, 20, 12, 15), (5, 1, 6, 12, 4), (3, 2, 1)),
+    ((8, 1, 10, 10, 10), (10, 1, 1, 1, 1), 1),
+    ((1025, 1, 2, 3, 4), (5, 1, 1, 2, 3), 1),
+    ((8, 1, 2, 3, 4), (1025, 1, 1, 2, 3), 1),
+    ((8, 1025, 2, 3, 4), (5, 1025, 1, 1, 2), 1),
+    ((8, 1, 1030, 3, 4), (5, 1, 1025, 1, 1), 1),
+    ((8, 1, 2, 1030, 4), (5, 1, 2, 1025, 1), 1),
+    ((8, 1, 2, 3, 1030), (5, 1, 1, 2, 1025), 1),
+    ((1, 1, 1, 44800, 1), (6, 1, 1, 1, 1), 1),
+]
+BORDERS = ["valid", "full", (1, 2, 3), (3, 2, 1), 1, 2]
+FULL_ONLY = [(4, 2, 3, 1, 1), (4, 2, 1, 3, 1), (4, 2, 1, 1, 3), (4, 2, 5, 5, 5)]
+
+
+def cases():
+    """The whole grid needs a GPU. The host takes one border and flip of each row, in rotation."""
+    for r, (x_shape, w_shape, stride) in enumerate(ROWS):
+        heavy = math.prod(w_shape[2:]) > 1000 or x_shape[2] * x_shape[3] > 40000
+        for b, border in enumerate(BORDERS):
+            for flip in (False, True):
+                on_host = b == (0 if heavy else r % 6) and flip == r % 2
+                yield pytest.param(x_shape, w_shape, stride, border, flip, marks=() if on_host else pytest.mark.gpu)
+    for w_shape in FULL_ONLY:
+        for flip in (False, True):
+            yield (6, 2, 2, 2, 2), w_shape, 1, "full", flip
+
+
+@pytest.mark.parametrize(("x_shape", "w_shape", "stride", "border", "flip"), list(cases()), ids=str)
+def test_grid(device, x_shape, w_shape, stride, border, flip):
+    if not device.real and math.prod(w_shape[2:]) > 100:
+        x_shape = (1, *x_shape[1:])  # the host runs some 10,000 times slower
+    compare(device, ["gemm", "direct"], x_shape, w_shape, stride=stride, padding=border, flip=flip)

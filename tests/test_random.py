@@ -1,0 +1,69 @@
+"""Seeded random geometry, on every engine and on cuts that the planner would not choose."""
+
+import os
+
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import cupyconv as cc
+from cupyconv import planner, runtime
+from cupyconv.program import DeviceProgram
+from cupyconv.shapes import AxisRule
+
+from support import PASSES, TOLERANCE, channels_last_view, expected, operands, widen
+
+SEEDS = int(os.getenv("CUPYCONV_TEST_SEEDS", "36"))
+
+
+def draw(rng):
+    rank, groups = int(rng.integers(1, 4)), int(rng.choice([1, 1, 1, 2, 3]))
+    k = rng.integers(1, [12, 6, 4][rank - 1], rank)
+    stride, dilation = rng.choice([1, 1, 1, 2, 2, 3, 4], (2, rank))
+    padding = rng.integers(0, 4, (rank, 2))
+    n = np.maximum((k - 1) * dilation + 1 - padding.sum(1), 1) + rng.integers(0, [300, 24, 9][rank - 1], rank)
+    channels, filters = rng.choice([1, 3, 8, 13, 16, 24, 40, 67][: 8 - groups], 2)
+    options = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups}
+    options["flip"] = rng.random() < 0.5
+    options["boundary"] = rng.choice(["constant"] * 6 + ["reflect", "symmetric", "edge", "wrap"])
+    return (rng.integers(1, 4), groups * channels, *n), (groups * filters, channels, *k), options
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_random_geometry(device, pretend_card, seed):
+    rng = np.random.default_rng(seed)
+    x_shape, w_shape, options = draw(rng)
+    dtype, direction = rng.choice(["f4", "f4", "f4", "f8", "f2", "c8"]), PASSES[seed % 3]
+    arrays = operands(x_shape, w_shape, dtype, seed, **options)
+    x, w, dy = (channels_last_view(device, a) if rng.random() < 0.3 else device.put(a) for a in arrays)
+    function, *args = {
+        "forward": (cc.conv, x, w),
+        "grad_input": (cc.conv_grad_input, dy, w, x_shape),
+        "grad_weight": (cc.conv_grad_weight, x, dy, w_shape),
+    }[direction]
+    # On a small card a small problem is cut up as a large one is on a large card.
+    pretend_card(runtime.card(0).arch, multiprocessors=int(rng.choice([1, 4, 132])))
+    problem = cc.plan(function, *args, **options)._program.problem
+    found = planner.candidates(problem, runtime.card(0), count=40)
+    direct, gemm = ([c for c in found if c.algo == algo] for algo in ("direct", "gemm"))
+
+    wanted = expected(direction, *arrays, **options)
+    # Tiny results may cancel by chance, so the error is also allowed to scale with the terms.
+    terms = expected(direction, *[np.abs(widen(a)) ** 2 for a in arrays], **options)
+    size = max(np.linalg.norm(wanted), np.sqrt(terms.sum()))
+    for candidate in (direct[0], gemm[rng.integers(len(gemm))]):
+        result = device.get(DeviceProgram(problem, candidate).run(*args[:2], None, None, 1, 0))
+        assert np.linalg.norm(widen(result) - wanted) <= TOLERANCE[result.dtype.name] * size, candidate.method
+
+
+PADDINGS = st.sampled_from(["valid", "same", "half", "full", "causal"]) | st.tuples(st.integers(0, 9), st.integers(0, 9))
+
+
+@hypothesis.given(st.builds(AxisRule, st.integers(1, 5), st.integers(1, 5), PADDINGS), st.integers(1, 30), st.integers(1, 8))
+def test_size_rules_invert_one_another(rule, n, k):
+    o = rule.outputs(n, k)
+    hypothesis.assume(o >= 1)
+    assert [m for m in rule.input_sizes(o, k) if m >= 1] == [m for m in range(1, 50) if rule.outputs(m, k) == o]
+    if (sizes := rule.filter_sizes(n, o)) is not None:
+        assert list(sizes) == [j for j in range(1, 70) if rule.outputs(n, j) == o]
