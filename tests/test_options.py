@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import cupyconv as cc
+from cupyconv import runtime
 
-from support import BFLOAT16, PASSES, assert_close, call, channels_last_view, compare, expected, operands, random
+from support import BFLOAT16, PASSES, assert_close, call, channels_last_view, compare, expected, operands, random, widen
 
 X, W = (2, 12, 9, 10), (20, 12, 3, 4)
 
@@ -28,6 +29,18 @@ def test_boundary(device, algo, boundary, x_shape, padding):
 )
 def test_stride_and_dilation(device, algo, stride, dilation):
     compare(device, algo, (2, 12, 23, 25), W, stride=stride, dilation=dilation, padding=1)
+
+
+@pytest.mark.parametrize(("dtype", "taps", "padding"), [("f4", 2, 0), ("f2", 4, 2), ("c8", 2, 0)])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_transpose_whose_phases_share_their_inputs(device, pretend_card, dtype, taps, padding, channels_last):
+    pretend_card(runtime.card(0).arch, multiprocessors=1)
+    options = {"stride": 2, "padding": padding, "groups": 2}
+    _, w, x = operands((2, 64, 6, 40), (16, 32, 2, taps), dtype, **options)
+    bias = random(np.random.default_rng(1), 64, dtype)
+    first = channels_last_view(device, x) if channels_last else device.put(x)
+    result = cc.conv_transpose(first, device.put(w), device.put(bias), algo="gemm", **options)
+    assert_close(device.get(result), cc.conv_transpose(widen(x), w, bias, **options))
 
 
 @pytest.mark.parametrize(("groups", "w_shape"), [(2, (20, 6, 3, 3)), (12, (12, 1, 3, 3)), (3, (3, 4, 1, 1))])
