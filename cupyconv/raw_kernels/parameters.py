@@ -93,7 +93,7 @@ def launch(
         "BIAS_TYPE": c_type(bias.dtype),
         "Y_TYPE": c_type(y.dtype),
         "VALUE_TYPE": c_type(sum_type(c.dtype)),
-        "INDEX_TYPE": "i32" if _fits_32_bits(c) and max(blocks * threads, c.groups * c.filters) < NARROW_LIMIT else "i64",
+        "INDEX_TYPE": "i32" if _fits_32_bits(c) and blocks * threads < NARROW_LIMIT else "i64",
         "PARAM_WORDS": len(words),
         **{name: int(v) if isinstance(v, int) else v for name, v in constants.items()},
     }

@@ -1,9 +1,8 @@
 // Corr3dMM and its input gradient, as an implicit GEMM with no column buffer.
 //   y[n,g,f,o] = sum over t, c of  w[g,f,c,t] * x[n,g,c, input(o,t)]
-// A *job* is ROWS filters, one tile of outputs, and a share of their sum. It runs in *stages* of some
-// chunks of channels and one box of taps: the block stages that input patch and those packed filters,
-// then takes one mma step for each chunk and tap. A block takes many jobs, so that one's first loads
-// overlap the end of the one before; and while it stages, other resident blocks compute.
+// A block owns ROWS filters and one tile of outputs. A *stage* is some chunks of channels and one
+// box of taps: the block stages that input patch and those packed filters, then takes one mma step
+// for each chunk and tap. Other blocks on the multiprocessor compute while it stages.
 // A tile lies in one output phase, so a strided input gradient never meets an inserted zero.
 // Where the phases of the last axis all read the same inputs, as when the filter is as wide as the
 // stride, the planner makes them MERGED_PHASES rows of one tile: one patch, and contiguous stores.
@@ -15,7 +14,7 @@ struct Params {
   Scalars scalars;
   Tiling tiling;  // its w_stride counts taps of the packed filter
   Divisor row_blocks, groups, stages_per_box;
-  Count jobs, blocks, stages, stages_per_split, filters, channels, taps, chunks_per_stage, patch_cell;
+  Count stages, stages_per_split, filters, channels, taps, chunks_per_stage, patch_cell;
   i64 split_stride, phase_stride, writes_vectors;
   View x, y, bias;
 };
@@ -30,17 +29,6 @@ struct Tables {
   Steps steps[2];  // of one box, and of the next
 };
 static_assert(STEP_TABLE <= THREADS && THREADS % ROWS == 0);
-
-struct Job {
-  int row_block, group, split;
-  Index first_output[4];
-
-  DEVICE Job(const Params& p, int index) {
-    row_block = take(index, p.row_blocks);
-    take_tile(p.tiling, index, first_output);
-    group = take(index, p.groups), split = index;
-  }
-};
 
 // Fills the tables for a box, and returns how many of its taps reach this tile.
 DEVICE int open_box(const Params& p, const Index (&first_output)[4], int index, i64* patch, Steps& steps) {
@@ -108,82 +96,68 @@ DEVICE T sum_at(u32 filter, u32 column) {
   else return sum[0];
 }
 
-// Writes the tile that is in shared memory.
-DEVICE void write_job(const Params& p, const Job& job, const Bias* bias, Y* y) {
-  int positions = p.tiling.output.cells;
-#pragma unroll 1
-  for (int position = threadIdx.x; position < positions; position += THREADS) {
-    int rest = position;
-    i64 offset = offset_of<0, 3, false, false>(p.tiling.output, job.first_output, CONSTANT, rest);
-    for (int phase = 0; phase < MERGED_PHASES; ++phase)
-      epilogue().offsets[position * MERGED_PHASES + phase] = offset + phase * p.phase_stride * i64(sizeof(Y));
-  }
-  int filter = job.row_block * FILTERS, filters = smaller(FILTERS, int(p.filters) / MERGED_PHASES - filter);
-  if (threadIdx.x < filters)
-    epilogue().bias[threadIdx.x] = bias_at(bias, p.bias.at(0, job.group, filter + threadIdx.x));
-  __syncthreads();
-  write_tile(y + p.y.at(0, job.group, filter) + job.split * p.split_stride, p.scalars, filters, p.y.channel,
-             positions * MERGED_PHASES, p.writes_vectors,
-             [](int row, int column) { return sum_at<Value>(row, column); });
-}
-
 KERNEL(gemm_correlate, THREADS, BLOCKS_PER_SM) {
   __shared__ Tables tables;
+  const Tiling& tiling = p.tiling;
+  int index = blockIdx.x, row_block = take(index, p.row_blocks);
+  Index first_output[4];
+  take_tile(tiling, index, first_output);
+  int group = take(index, p.groups), split = index;
+
   using Loop = MmaLoop<false, ROWS, 1>;
   volatile double retired[LONG_SUM ? Loop::SUMS : 1];
   Loop loop(retired);
   aim_fragments(loop, p);
-  Stager<X, X_DEPTH, X_ROUNDS, X_VECTOR, X_RAGGED> input(p.tiling.input, tables.patch);
+
   int chunks = p.chunks_per_stage, all_chunks = (p.channels + CHUNK - 1) / CHUNK;
+  const Unit* packed = reinterpret_cast<const Unit*>(w) +
+                       i64(group * p.row_blocks.value + row_block) * all_chunks * p.taps * PACKED_STEP;
+  Stager<X, X_DEPTH, X_ROUNDS, X_VECTOR, X_RAGGED> input(tiling.input, tables.patch);
+  int stage = split * p.stages_per_split, end = smaller<int>(p.stages, stage + p.stages_per_split);
+  int box = stage, part = take(box, p.stages_per_box);
 
   // Each turn stores the stage that waits in registers, starts loading the next, and computes.
-  // These describe the stage that was started last. A job that no tap reaches has one empty stage.
-  int job = int(blockIdx.x) - int(p.blocks), group = 0, row_block = 0;
-  int stage = 0, end = 0, box_taps = 0, table = 0, steps = 0;
+  int steps = 0, chunk = 0, box_taps = 0, table = 0;  // of the waiting stage
   while (true) {
     const int* offsets = tables.steps[table].offset;
     if (steps > 0) {
-      int part = stage % p.stages_per_box;
-      i64 first_chunk = i64(group * p.row_blocks.value + row_block) * all_chunks + part * chunks;
-      copy_filters(reinterpret_cast<const Unit*>(w) + first_chunk * p.taps * PACKED_STEP, tables.steps[table].filter, steps);
+      copy_filters(packed + i64(chunk * p.taps) * PACKED_STEP, tables.steps[table].filter, steps);
       input.template finish<false, false>(shared_cells() + p.patch_cell);
-      if (++stage == end || part + 1 == p.stages_per_box.value) box_taps = 0;
+      stage += 1, part += 1;
+      if (part == p.stages_per_box.value) box += 1, part = 0, box_taps = 0;
     }
-
-    bool ends_job = false;
-    if (box_taps == 0) {
+    if (box_taps == 0 && stage < end) {
       if (X_ROUNDS) __syncthreads();  // all rounds have read the patch table
       table ^= 1;
-    }
 #pragma unroll 1
-    while (box_taps == 0) {
-      bool fresh = stage >= end;
-      if (fresh && ends_job) break;
-      if (fresh) ends_job = true, job += p.blocks;
-      if (job >= p.jobs) break;
-      Job next(p, job);
-      if (fresh) stage = next.split * p.stages_per_split, end = smaller<int>(p.stages, stage + p.stages_per_split);
-      group = next.group, row_block = next.row_block;
-      int box = stage / p.stages_per_box;
-      box_taps = open_box(p, next.first_output, box, tables.patch, tables.steps[table]);
-      if (box_taps == 0) stage = (box + 1) * p.stages_per_box.value;
+      while (stage < end && (box_taps = open_box(p, first_output, box, tables.patch, tables.steps[table])) == 0)
+        stage += p.stages_per_box.value - part, box += 1, part = 0;
     }
     if constexpr (ARCH >= 80) wait_for_copies();
     __syncthreads();  // this stage and the next one's tables are ready
 
-    int chunk = stage % p.stages_per_box * chunks;
-    if (box_taps > 0)
+    chunk = part * chunks;
+    if (stage < end)
       input.start(x + p.x.at(0, group, chunk * CHUNK), smaller<int>(chunks * CHUNK, p.channels - chunk * CHUNK));
     loop.run(steps, offsets);
-    steps = smaller(chunks, all_chunks - chunk) * box_taps;
     __syncthreads();  // the stage and the tables may be overwritten
-
-    if (ends_job && job >= p.blocks) {
-      loop.spill(epilogue().tile, TILE_PITCH);
-      write_job(p, Job(p, job - p.blocks), bias, y);
-      if (job >= p.jobs) break;
-      loop.clear();
-      __syncthreads();  // the tile may be overwritten
-    }
+    if (stage >= end) break;
+    steps = smaller(chunks, all_chunks - chunk) * box_taps;
   }
+
+  loop.spill(epilogue().tile, TILE_PITCH);
+  int positions = tiling.output.cells;
+#pragma unroll 1
+  for (int position = threadIdx.x; position < positions; position += THREADS) {
+    int rest = position;
+    i64 offset = offset_of<0, 3, false, false>(tiling.output, first_output, CONSTANT, rest);
+    for (int phase = 0; phase < MERGED_PHASES; ++phase)
+      epilogue().offsets[position * MERGED_PHASES + phase] = offset + phase * p.phase_stride * i64(sizeof(Y));
+  }
+  int filter = row_block * FILTERS, filters = smaller(FILTERS, int(p.filters) / MERGED_PHASES - filter);
+  if (threadIdx.x < filters) epilogue().bias[threadIdx.x] = bias_at(bias, p.bias.at(0, group, filter + threadIdx.x));
+  __syncthreads();
+  Y* corner = y + p.y.at(0, group, filter) + split * p.split_stride;
+  write_tile(corner, p.scalars, filters, p.y.channel, positions * MERGED_PHASES, p.writes_vectors,
+             [](int row, int column) { return sum_at<Value>(row, column); });
 }

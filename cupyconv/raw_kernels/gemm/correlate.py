@@ -70,7 +70,7 @@ def list_cuts(c: Correlation, card: Card, fmt: Format) -> Cuts:
     blocks = [b for shape in SHAPES[fmt.registers_per_sum] for b in fitting(shape, fmt, card, TABLES, 0)]
     cuts = Cuts(c, {b: (b.columns,) for b in blocks if b.suits(c.filters * fmt.parts)})
     row_blocks = np.ceil(c.filters * fmt.parts / cuts.block.rows)
-    few = (cuts.tiles * row_blocks * c.groups < 2**30) & (cuts.boxes * c.channels < 2**30)
+    few = (cuts.tiles * row_blocks * c.groups < 2**31) & (cuts.boxes * c.channels < 2**31)
     cuts.keep((_room(cuts) >= 1) & few)
     return cuts
 
@@ -140,11 +140,9 @@ def _candidate(
     share = ceil_div(stages, counts.splits)
     steps = counts.chunks * math.prod(axis.size for axis in box)
     ragged = c.upsamples or stages * steps != ceil_div(c.channels, fmt.chunk) * c.taps
-    jobs = row_blocks * counts.tiles * c.groups * counts.splits
-    blocks = _blocks(jobs, card.multiprocessors * block.resident, row_blocks * math.prod(axis.up for axis in c.axes) if c.upsamples else 1)
     width = min(16 // c.y.dtype.itemsize, 4)
     params = tiling.parameters_of(c, tile, box)
-    params += [*divisor(row_blocks), *divisor(c.groups), *divisor(parts), jobs, blocks, stages, share]
+    params += [*divisor(row_blocks), *divisor(c.groups), *divisor(parts), stages, share]
     params += [c.filters, c.channels, c.taps, counts.chunks, steps * block.rows]
     params += [route.split_stride, last.y_stride, _writes_vectors(plain, tile[3] * phases, phases, width, route.split_stride)]
     params += [*parameters.view(c.x), *parameters.view(c.y), *parameters.view(c.bias)]
@@ -163,20 +161,13 @@ def _candidate(
         (c.x, packed, c.bias, c.y),
         constants,
         params,
-        blocks,
+        row_blocks * counts.tiles * c.groups * counts.splits,
         block.threads,
         block.cells * fmt.cell_bytes,
     )
     method = tiling.explain(block, fmt, tile, box, counts.chunks, counts.splits)
     scratch = (_packed_cells(c, fmt, block.rows) * fmt.cell_bytes, *route.scratch)
     return Candidate("gemm", method, seconds, (pack, launch, *route.launches), scratch)
-
-
-def _blocks(jobs: int, resident: int, period: int) -> int:
-    """How many blocks share the jobs. Phases differ in their work, so each must get its turn of all."""
-    if jobs <= resident:
-        return jobs
-    return next(blocks for blocks in range(resident, 0, -1) if math.gcd(blocks, period) == 1)
 
 
 def _writes_vectors(c: Correlation, columns: int, phases: int, width: int, split_stride: int) -> bool:

@@ -16,19 +16,13 @@ struct MmaLoop {
   static constexpr int SUMS = ROW_TILES * COLUMN_TILES * 4;
 
   u32 left[ROW_TILES], right[PAIRS];  // this lane's ldmatrix addresses
-  Sum sums[SUMS];
+  Sum sums[SUMS] = {};
   volatile double* retired;  // in local memory: it is touched too seldom to deserve registers
-  int unretired_steps;
+  int unretired_steps = 0;
 
-  DEVICE explicit MmaLoop(volatile double* retired) : retired(retired) { clear(); }
-
-  DEVICE void clear() {
-    unretired_steps = 0;
-#pragma unroll
-    for (int i = 0; i < SUMS; ++i) {
-      sums[i] = 0;
-      if (LONG_SUM) retired[i] = 0;
-    }
+  DEVICE explicit MmaLoop(volatile double* retired) : retired(retired) {
+    if (LONG_SUM)
+      for (int i = 0; i < SUMS; ++i) retired[i] = 0;
   }
 
   static DEVICE u32 address(int slice, int cell) {
