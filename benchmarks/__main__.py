@@ -1,4 +1,4 @@
-"""Runs a selection of the workloads, and prints them worst first. docs/performance.md has the method."""
+"""Times a selection of the workloads, worst first. docs/performance.md has the method."""
 
 from __future__ import annotations
 
@@ -70,12 +70,16 @@ def report(results: list[Result]) -> None:
     print("\nGeometric mean, and the worst row:")
     for key, group in itertools.groupby(sorted(results, key=column), column):
         speedups = [result.speedup for result in group]
-        print(f"  {' '.join(key):28}{statistics.geometric_mean(speedups):6.2f}x{min(speedups):7.2f}x")
+        print(
+            f"  {' '.join(key):28}{statistics.geometric_mean(speedups):6.2f}x{min(speedups):7.2f}x"
+        )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help="families or cases in workloads.toml (default: all)")
+    parser.add_argument(
+        "names", nargs="*", help="families or cases in workloads.toml (default: all)"
+    )
     parser.add_argument("--precision", nargs="+", choices=workloads.DTYPES, default=["fp32"])
     parser.add_argument("--layout", nargs="+", choices=workloads.LAYOUTS, default=["first"])
     parser.add_argument("--passes", nargs="+", choices=workloads.PASSES, default=workloads.PASSES)

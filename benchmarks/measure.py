@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from benchmarks.workloads import Row
 
 TOLERANCE = {"fp32": 2e-6, "fp64": 1e-13, "tf32": 1e-3, "bf16": 4e-3, "fp16": 1e-3}
 
-# Measured on an H100 80GB HBM3: wgmma, of which float32 takes four 16-bit products; mma for float64.
+# Measured on an H100 80GB HBM3 with wgmma, and mma for float64. float32 takes four 16-bit products.
 PEAK_FLOPS = {"fp32": 890e12 / 4, "fp64": 65e12, "tf32": 478e12, "bf16": 890e12, "fp16": 890e12}
 PEAK_BYTES = 2.97e12
 
@@ -72,7 +73,10 @@ def expected(row: Row, *arrays: Any) -> Any:
         if row.direction == "forward":
             y += matrix @ columns
         else:
-            w[..., *tap] = (y @ columns.swapaxes(2, 3)).sum(0).reshape(w.shape[:2])
+            # In pieces, or cuBLAS's own rounding would exceed what is being measured.
+            pieces = math.gcd(y.shape[-1], 64)
+            a, b = (m.reshape(*m.shape[:3], pieces, -1).swapaxes(2, 3) for m in (y, columns))
+            w[..., *tap] = (a @ b.swapaxes(3, 4)).sum((0, 2)).reshape(w.shape[:2])
     if row.direction == "grad_input":
         return x[..., *[slice(p, p + n) for p, n in zip(row.padding, row.x_shape[2:], strict=True)]]
     return result

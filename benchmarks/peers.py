@@ -15,7 +15,9 @@ from benchmarks.workloads import Row
 NAMES = ("torch", "torch_relayout", "torch_no_cudnn", "torch_fft")
 
 
-def fastest(row: Row, names: tuple[str, ...], arrays: tuple[Any, ...], wanted: Any) -> tuple[str, float]:
+def fastest(
+    row: Row, names: tuple[str, ...], arrays: tuple[Any, ...], wanted: Any
+) -> tuple[str, float]:
     """The quickest of the named peers that can compute the row, and its seconds."""
     tensors = [_tensor(array) for array in arrays]
     truth = torch.from_dlpack(wanted)
@@ -43,7 +45,9 @@ def _settings(name: str, row: Row) -> Iterator[None]:
     tf32 = row.precision == "tf32"
     torch.backends.cuda.matmul.allow_tf32 = tf32
     limit = 0 if row.precision == "fp32" else 10  # 0 tries every cuDNN engine; 10 is the default
-    with torch.backends.cudnn.flags(name != "torch_no_cudnn", benchmark=True, benchmark_limit=limit, allow_tf32=tf32):
+    with torch.backends.cudnn.flags(
+        name != "torch_no_cudnn", benchmark=True, benchmark_limit=limit, allow_tf32=tf32
+    ):
         yield
 
 
@@ -60,7 +64,9 @@ def _work(name: str, row: Row, x: Any, w: Any, dy: Any) -> Callable[[], torch.Te
     stand_in = unknown.contiguous(memory_format=other)  # only its shape and order are used
 
     def relayout() -> torch.Tensor:
-        moved = [stand_in if t is unknown else t.contiguous(memory_format=other) for t in (x, w, dy)]
+        moved = [
+            stand_in if t is unknown else t.contiguous(memory_format=other) for t in (x, w, dy)
+        ]
         return _native(row, *moved)().contiguous(memory_format=given)
 
     return relayout
@@ -72,7 +78,17 @@ def _native(row: Row, x: Any, w: Any, dy: Any) -> Callable[[], torch.Tensor]:
         conv = getattr(torch.nn.functional, f"conv{x.ndim - 2}d")
         return lambda: conv(x, w, None, *geometry, groups)
     which = int(row.direction == "grad_weight")
-    args = (dy, x, w, None, *geometry, False, [0] * (x.ndim - 2), groups, [which == 0, which == 1, False])
+    args = (
+        dy,
+        x,
+        w,
+        None,
+        *geometry,
+        False,
+        [0] * (x.ndim - 2),
+        groups,
+        [which == 0, which == 1, False],
+    )
     backward = torch.ops.aten.convolution_backward.default
     return lambda: backward(*args)[which]
 

@@ -48,7 +48,8 @@ def main() -> int:
         cuda = cupy.cuda.runtime.runtimeGetVersion()
         print(
             f"{card.name}: sm_{card.arch}, {card.multiprocessors} multiprocessors, "
-            f"{card.memory / 2**30:.0f} GiB; CuPy {cupy.__version__}, CUDA {cuda // 1000}.{cuda % 1000 // 10}"
+            f"{card.memory / 2**30:.0f} GiB; CuPy {cupy.__version__}, "
+            f"CUDA {cuda // 1000}.{cuda % 1000 // 10}"
         )
         engines, put, get = {name: name for name in ENGINES}, cupy.asarray, cupy.asnumpy
         seconds = runtime.seconds
@@ -70,7 +71,7 @@ def main() -> int:
             error = np.linalg.norm(get(work()) - wanted) / np.linalg.norm(wanted)
             accurate &= bool(error <= TOLERANCE)
             print(f"{function.__name__:18}{engine:11}{error:9.1e}{1e3 * seconds(work):10.3f}")
-    print(f"\n{'All' if accurate else 'NOT all'} results agree with SciPy to a relative error of {TOLERANCE}.")
+    print(f"\n{'All' if accurate else 'NOT all'} results agree with SciPy to {TOLERANCE}.")
     return 0 if accurate else 1
 
 

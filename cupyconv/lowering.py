@@ -54,7 +54,10 @@ class Axis(NamedTuple):
     w_stride: int = 0
     y_stride: int = 0
     position_stride: int = 0  # of unshared filters
-    fold: tuple[int, int] = (0, 0)  # outputs at each end that are padding, to be added to their source
+    fold: tuple[int, int] = (
+        0,
+        0,
+    )  # outputs at each end that are padding, to be added to their source
 
     @property
     def tap_step(self) -> int:
@@ -106,7 +109,11 @@ class Correlation:
     @property
     def output_sizes(self) -> list[tuple[int, int]]:
         """(size, stride) for each axis of y: batch, groups, filters, outputs, and any kept taps."""
-        sizes = [(self.batch, self.y.outer), (self.groups, self.y.group), (self.filters, self.y.channel)]
+        sizes = [
+            (self.batch, self.y.outer),
+            (self.groups, self.y.group),
+            (self.filters, self.y.channel),
+        ]
         sizes += [(axis.outputs, axis.y_stride) for axis in self.axes]
         if self.unshared == Unshared.BY_TAP:
             sizes += [(axis.taps, axis.position_stride) for axis in self.axes]
@@ -204,7 +211,9 @@ def lower(problem: Problem, workspace_limit: int) -> Correlation:
     if problem.bias:
         step = problem.bias.strides[0] // problem.bias.dtype.itemsize
         bias = View(BIAS, problem.bias.dtype, 0, 0, filters * step, step)
-    axes = [axis for axis in axes if (axis.inputs, axis.outputs, axis.taps, axis.before) != (1, 1, 1, 0)]
+    axes = [
+        axis for axis in axes if (axis.inputs, axis.outputs, axis.taps, axis.before) != (1, 1, 1, 0)
+    ]
     axes.sort(key=lambda axis: -abs(axis.x_stride) if axis.inputs > 1 else -math.inf)
     folds_nothing = unknown == "x" and not any(map(any, problem.padding))
     return Correlation(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import numbers
 import operator
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -111,7 +110,7 @@ def scalar(name: str, value: Any, dtype: np.dtype[Any]) -> complex:
     """Check `alpha` or `beta` against the type of the result."""
     if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
         value = value.item()
-    if not isinstance(value, numbers.Complex):
+    if not isinstance(value, int | float | complex):
         raise TypeError(f"{name} must be a Python or NumPy number, not {type(value).__name__}.")
     if dtype.kind == "c":
         return complex(value)

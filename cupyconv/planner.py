@@ -25,7 +25,11 @@ ENGINES: dict[str, Callable[[Correlation, Card, int], list[Candidate]]] = {
 
 def candidates(problem: Problem, card: Card, count: int = 1) -> list[Candidate]:
     """The ways to compute a problem, fastest first by estimate. This needs no GPU."""
-    name, algo, limit = problem.operation.name, problem.settings.algo, problem.settings.workspace_limit
+    name, algo, limit = (
+        problem.operation.name,
+        problem.settings.algo,
+        problem.settings.workspace_limit,
+    )
     if algo != "auto" and algo not in ENGINES:
         raise ValueError(f"{name}: this version has no {algo!r} engine. Use algo='auto'.")
     limit = card.memory // 4 if limit is None else limit
@@ -33,6 +37,15 @@ def candidates(problem: Problem, card: Card, count: int = 1) -> list[Candidate]:
     if 0 in (*problem.x.shape, *problem.w.shape):
         return [finish.empty_sum(correlation.solved_for_y(), card, algo)]
 
+    def check_scratch(least: int) -> None:
+        if least > limit:
+            raise ValueError(
+                f"{name}: algo={algo!r} needs {least} bytes of scratch, but workspace_limit is "
+                f"{limit}. Raise the limit."
+            )
+
+    if correlation.folds:  # every engine holds the padded gradient, whose size may be absurd
+        check_scratch(finish.bytes_per_split(correlation))
     found = []
     for engine in ENGINES if algo == "auto" else [algo]:
         try:
@@ -42,23 +55,28 @@ def candidates(problem: Problem, card: Card, count: int = 1) -> list[Candidate]:
                 raise ValueError(
                     f"{name}: algo={algo!r} {error}. algo='direct' takes everything."
                 ) from None
+    check_scratch(min(sum(candidate.scratch) for candidate in found))
     fitting = [candidate for candidate in found if sum(candidate.scratch) <= limit]
-    if not fitting:
-        least = min(sum(candidate.scratch) for candidate in found)
-        raise ValueError(
-            f"{name}: algo={algo!r} needs {least} bytes of scratch, but workspace_limit is {limit}. "
-            "Raise the limit."
-        )
     return sorted(fitting, key=lambda candidate: candidate.seconds)
 
 
 def execute(
-    name: str, first: Any, second: Any, bias: Any, shape: Any, options: dict[str, Any], plan: Plan | None = None
+    name: str,
+    first: Any,
+    second: Any,
+    bias: Any,
+    shape: Any,
+    options: Any,
+    plan: Plan | None = None,
 ) -> Any:
-    """Run one public call. Every microsecond here shows in the time of a small call."""
+    """Run one public call. Every microsecond here shows in a small call. It consumes `options`."""
     given_out, alpha, beta = None, 1, 0
     if options:
-        given_out, alpha, beta = options.pop("out", None), options.pop("alpha", 1), options.pop("beta", 0)
+        given_out, alpha, beta = (
+            options.pop("out", None),
+            options.pop("alpha", 1),
+            options.pop("beta", 0),
+        )
     if not type(first) is type(second) is runtime.device_array:
         first, second = runtime.adopt(first), runtime.adopt(second)
     bias = None if bias is None else runtime.adopt(bias)
@@ -120,7 +138,9 @@ def _fastest(program: DeviceProgram, first: Any, second: Any, bias: Any) -> Devi
         # The caller's `out` must stay as it is, so the trials write to memory of the same span.
         low, high = problem.result.span
         out = runtime.scratch(high - low)[-low:]
-        return min(rivals, key=lambda r: runtime.seconds(lambda: r.run(first, second, bias, out, 1, 0)))
+        return min(
+            rivals, key=lambda r: runtime.seconds(lambda: r.run(first, second, bias, out, 1, 0))
+        )
 
 
 class Plan:
@@ -131,7 +151,14 @@ class Plan:
     """
 
     def __init__(
-        self, name: str, first: Any, second: Any, bias: Any, shape: Any, options: dict[str, Any], tune: bool
+        self,
+        name: str,
+        first: Any,
+        second: Any,
+        bias: Any,
+        shape: Any,
+        options: dict[str, Any],
+        tune: bool,
     ) -> None:
         first, second = runtime.adopt(first), runtime.adopt(second)
         bias = None if bias is None else runtime.adopt(bias)
@@ -167,10 +194,20 @@ class Plan:
         return sum(self._program.candidate.scratch)
 
     def __call__(
-        self, first: Any, second: Any, /, bias: Any = None, *, out: Any = None, alpha: complex | None = None, beta: complex | None = None
+        self,
+        first: Any,
+        second: Any,
+        /,
+        bias: Any = None,
+        *,
+        out: Any = None,
+        alpha: complex | None = None,
+        beta: complex | None = None,
     ) -> Any:
         if out is None and self._needs_out:
-            raise ValueError(f"{self._name} was planned with out, and a plan holds no arrays. Pass out.")
+            raise ValueError(
+                f"{self._name} was planned with out, and a plan holds no arrays. Pass out."
+            )
         options = {**self._options, **self._scalars, "out": out}
         if alpha is not None:
             options["alpha"] = alpha

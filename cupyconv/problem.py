@@ -79,7 +79,9 @@ class Problem:
     w: Array  # (F, C/G, *k), followed by (*o) if unshared
     y: Array  # (N, F, *o)
     bias: Array | None
-    inputs: tuple[Array, ...]  # the two operands and any bias, with their axes as the caller has them
+    inputs: tuple[
+        Array, ...
+    ]  # the two operands and any bias, with their axes as the caller has them
     result: Array  # likewise
 
     @property
@@ -140,13 +142,17 @@ def _describe(
             f"{operation.parameters[0]} needs a batch axis, a channel axis and 1 to {MAX_RANK} "
             "spatial axes. One plain image or volume is a[None, None]."
         )
-    extra = options.pop("output_padding", 0) if operation.name == "conv_transpose" else None
+    extra = None
+    if operation.name == "conv_transpose":
+        extra = option_rules.per_axis("output_padding", options.pop("output_padding", 0), rank, 0)
     settings = option_rules.check(options, rank)
     paddings = [settings.padding] * rank if isinstance(settings.padding, str) else settings.padding
     rules = list(map(AxisRule, settings.stride, settings.dilation, paddings))
 
     known: dict[Role, Array] = {}
-    for parameter, role, array in zip(operation.parameters, operation.roles, (first, second), strict=False):
+    for parameter, role, array in zip(
+        operation.parameters, operation.roles, (first, second), strict=False
+    ):
         order = axis_order(role, settings)
         if len(array.shape) != len(order):
             raise ValueError(f"{parameter} has {len(array.shape)} axes, but needs {len(order)}.")
@@ -155,12 +161,12 @@ def _describe(
     unknown = operation.roles[2]
     order = axis_order(unknown, settings)
     shapes = {role: array.shape for role, array in known.items()}
-    if shape is None and out and unknown != "y" and len(out.shape) == len(order) and not extra:
+    if shape is None and out and unknown != "y" and len(out.shape) == len(order) and extra is None:
         shape = out.shape
     if unknown == "y":
         shapes["y"] = _output_shape(shapes["x"], shapes["w"], rules, settings)
     elif shape is not None:
-        if extra is not None and any(option_rules.per_axis("output_padding", extra, rank, 0)):
+        if extra is not None and any(extra):
             raise ValueError("give output_padding or output_shape, not both.")
         shapes[unknown] = _given_shape(shape, order)
     elif unknown == "x":
@@ -184,7 +190,9 @@ def _describe(
     known[unknown] = out.transposed(order)
     padding = tuple(map(AxisRule.pads, rules, shapes["x"][2:], shapes["w"][2:]))
     inputs = (first, second, bias) if bias else (first, second)
-    return Problem(operation, settings, padding, known["x"], known["w"], known["y"], bias, inputs, out)
+    return Problem(
+        operation, settings, padding, known["x"], known["w"], known["y"], bias, inputs, out
+    )
 
 
 def _check_placement(arrays: list[Array]) -> None:
@@ -251,18 +259,19 @@ def _given_shape(shape: Any, order: Shape) -> Shape:
     return tuple(option_rules.integer("a shape", shape[axis], least=0) for axis in order)
 
 
-def _input_shape(y: Shape, w: Shape, rules: list[AxisRule], settings: Settings, extra: Any) -> Shape:
+def _input_shape(
+    y: Shape, w: Shape, rules: list[AxisRule], settings: Settings, extra: Shape | None
+) -> Shape:
     """The shape of x. `extra` is conv_transpose's output_padding, and None for a gradient."""
     choices = list(map(AxisRule.input_sizes, rules, y[2:], w[2:]))
     if extra is None:
         sizes = _only_sizes([range(max(c.start, 1), c.stop) for c in choices], "x_shape")
     else:
-        extras = option_rules.per_axis("output_padding", extra, len(rules), least=0)
-        if any(a >= stride for a, stride in zip(extras, settings.stride, strict=True)):
+        if any(a >= stride for a, stride in zip(extra, settings.stride, strict=True)):
             raise ValueError(f"output_padding={extra} must be less than stride={settings.stride}.")
-        if settings.padding == "same" and any(extras):
+        if settings.padding == "same" and any(extra):
             raise ValueError("padding='same' gives size times stride. Use output_shape for less.")
-        picks = [-1] * len(rules) if settings.padding == "same" else extras
+        picks = [-1] * len(rules) if settings.padding == "same" else extra
         sizes = [choice[pick] for choice, pick in zip(choices, picks, strict=True)]
         if min(sizes) < 1:
             raise ValueError(f"the padding leaves an output of size {tuple(sizes)}. Use less.")
@@ -280,7 +289,9 @@ def _only_sizes(choices: Sequence[range | None], parameter: str) -> list[int]:
     sizes = []
     for axis, choice in enumerate(choices):
         if choice is None or len(choice) > 1:
-            raise ValueError(f"several sizes are possible on spatial axis {axis}. Pass {parameter}.")
+            raise ValueError(
+                f"several sizes are possible on spatial axis {axis}. Pass {parameter}."
+            )
         if not choice:
             raise ValueError(
                 f"no {parameter} gives dy's size on spatial axis {axis}. "

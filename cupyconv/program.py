@@ -67,7 +67,7 @@ class DeviceProgram:
             steps = self._steps(*check_scalars(self.problem, alpha, beta, out))
         if out is None:
             out = runtime.empty(*self._allocation)
-        arrays = (first, second, bias, out, None)
+        arrays: tuple[Any, ...] = (first, second, bias, out, None)
         if self._scratch:
             arrays += tuple(map(runtime.scratch, self._scratch))
         for function, grid, block, pick, record, shared in steps:
@@ -95,14 +95,17 @@ class DeviceProgram:
         if not steps:
             return steps
         *front, _, shared = steps[-1]
-        return [*steps[:-1], (*front, self._record(self.candidate.launches[-1], alpha, beta), shared)]
+        return [
+            *steps[:-1],
+            (*front, self._record(self.candidate.launches[-1], alpha, beta), shared),
+        ]
 
     @functools.cached_property
     def _spans(self) -> list[tuple[int, int]]:
         return [array.span for array in (*self.problem.inputs, self.problem.result)]
 
     def _record(self, launch: Launch, *scalars: complex) -> tuple[np.void]:
-        """A kernel's `Params`. CuPy passes a NumPy scalar by value, and 3 us sooner than an array."""
+        """A kernel's `Params`. CuPy passes a scalar by value, and 3 us sooner than an array."""
         dtype = sum_type(self.problem.result.dtype)
         if dtype.kind == "u":
             scalars = tuple(int(scalar.real) % 256**dtype.itemsize for scalar in scalars)

@@ -7,7 +7,7 @@ sub-lattices, because an inserted zero would carry a NaN to outputs that it does
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from cupyconv.problem import Problem, axis_order
 
 Index: TypeAlias = tuple[Any, ...]
+_pad: Callable[..., NDArray[Any]] = np.pad  # its stubs take only literal modes
 
 
 def compute(
@@ -29,7 +30,7 @@ def compute(
 ) -> None:
     """Set `out` to `alpha * (result + bias) + beta * out`."""
     kind = problem.result.dtype.kind
-    wide = np.uint64 if kind in "iu" else np.complex128 if kind == "c" else np.float64
+    wide: Any = np.uint64 if kind in "iu" else np.complex128 if kind == "c" else np.float64
     arrays = {
         role: array.transpose(axis_order(role, problem.settings))
         for role, array in zip(problem.operation.roles, (first, second, out), strict=True)
@@ -58,8 +59,8 @@ def _accumulate(problem: Problem, x: NDArray[Any], w: NDArray[Any], y: NDArray[A
     """Add to whichever of the three arrays is the unknown."""
     settings, rank = problem.settings, problem.rank
     if settings.flip:
-        w = np.flip(w, range(2, 2 + rank))
-    padded = np.pad(x, ((0, 0), (0, 0), *problem.padding), mode=settings.boundary)
+        w = np.flip(w, tuple(range(2, 2 + rank)))
+    padded = _pad(x, ((0, 0), (0, 0), *problem.padding), settings.boundary)
     groups = [np.split(a, settings.groups, axis) for a, axis in ((padded, 1), (w, 0), (y, 1))]
     add = {"y": _add_output, "x": _add_input_gradient, "w": _add_weight_gradient}[problem.unknown]
     for x_part, w_part, y_part in _dense_parts(problem):
@@ -76,15 +77,17 @@ def _dense_parts(problem: Problem) -> Iterator[tuple[Index, Index, Index]]:
     An unshared filter serves a single output.
     """
     settings, per_axis = problem.settings, []
-    sizes = zip(problem.y.shape[2:], problem.w.shape[2:], settings.stride, settings.dilation, strict=False)
+    sizes = zip(
+        problem.y.shape[2:], problem.w.shape[2:], settings.stride, settings.dilation, strict=False
+    )
     for o, k, s, d in sizes:
         parts = []
         output_step, tap_step = (o, 1) if settings.unshared else (d, s)
         for r, a in itertools.product(range(min(output_step, o)), range(min(tap_step, k))):
             cells = len(range(r, o, output_step)) + len(range(a, k, tap_step)) - 1
             start, step = r * s + a * d, tap_step * d
-            inputs = slice(start, start + (cells - 1) * step + 1, step)
-            parts.append((inputs, slice(a, k, tap_step), slice(r, o, output_step)))
+            reached = slice(start, start + (cells - 1) * step + 1, step)
+            parts.append((reached, slice(a, k, tap_step), slice(r, o, output_step)))
         per_axis.append(parts)
     for combination in itertools.product(*per_axis):
         inputs, taps, outputs = zip(*combination, strict=True)
@@ -97,12 +100,16 @@ def _add_output(x: NDArray[Any], w: NDArray[Any], y: NDArray[Any], allow_fft: bo
         y[:, f : f + 1] += _correlate(x, w[f : f + 1], allow_fft)
 
 
-def _add_input_gradient(dx: NDArray[Any], w: NDArray[Any], dy: NDArray[Any], allow_fft: bool) -> None:
+def _add_input_gradient(
+    dx: NDArray[Any], w: NDArray[Any], dy: NDArray[Any], allow_fft: bool
+) -> None:
     dy = np.pad(dy, [(0, 0), (0, 0), *[(k - 1, k - 1) for k in w.shape[2:]]])
-    _add_output(dy, np.flip(w, range(2, w.ndim)).swapaxes(0, 1).conj(), dx, allow_fft)
+    _add_output(dy, np.flip(w, tuple(range(2, w.ndim))).swapaxes(0, 1).conj(), dx, allow_fft)
 
 
-def _add_weight_gradient(x: NDArray[Any], dw: NDArray[Any], dy: NDArray[Any], allow_fft: bool) -> None:
+def _add_weight_gradient(
+    x: NDArray[Any], dw: NDArray[Any], dy: NDArray[Any], allow_fft: bool
+) -> None:
     _add_output(x.swapaxes(0, 1).conj(), dy.swapaxes(0, 1), dw.swapaxes(0, 1), allow_fft)
 
 
@@ -121,11 +128,13 @@ def _correlate(data: NDArray[Any], weights: NDArray[Any], allow_fft: bool) -> ND
 
 def _unpad(gradient: NDArray[Any], problem: Problem) -> NDArray[Any]:
     """The adjoint of numpy.pad: add each padding cell to the cell that it copied."""
-    for axis, (n, (before, after)) in enumerate(zip(problem.x.shape[2:], problem.padding, strict=True), 2):
+    for axis, (n, (before, after)) in enumerate(
+        zip(problem.x.shape[2:], problem.padding, strict=True), 2
+    ):
         gradient = gradient.swapaxes(0, axis)
         inner = gradient[before : before + n]
         if problem.settings.boundary != "constant":
-            source = np.pad(np.arange(n), (before, after), mode=problem.settings.boundary)
+            source = _pad(np.arange(n), (before, after), problem.settings.boundary)
             for cell in (*range(before), *range(before + n, len(source))):
                 inner[source[cell]] += gradient[cell]
         gradient = inner.swapaxes(0, axis)

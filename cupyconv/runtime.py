@@ -48,7 +48,10 @@ def adopt(array: Any, writable: bool = False) -> Any:
         return array
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError("a masked array would lose its mask. Pass array.filled(value).")
-    if hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED):
+    if hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in (
+        _DLPACK_CUDA,
+        _DLPACK_CUDA_MANAGED,
+    ):
         return array if isinstance(array, import_cupy().ndarray) else cupy.from_dlpack(array)
     if writable and not isinstance(array, np.ndarray):
         raise TypeError(f"out must be a NumPy or GPU array, not {type(array).__name__}.")

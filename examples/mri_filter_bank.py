@@ -37,7 +37,11 @@ def recover(x, target, w, steps, **options):
     """Minimise |conv(x, w) - target|² by conjugate gradients, and yield w after each step."""
 
     def energy(array, filter_axis):
-        return (array * array).sum(axis=(1 - filter_axis, 2, 3, 4), keepdims=True).reshape(-1, 1, 1, 1, 1)
+        return (
+            (array * array)
+            .sum(axis=(1 - filter_axis, 2, 3, 4), keepdims=True)
+            .reshape(-1, 1, 1, 1, 1)
+        )
 
     residual = target - cc.conv(x, w, **options)
     direction, previous = 0, 1
@@ -56,12 +60,16 @@ def draw(path, scan, responses, bank, found, errors):
     figure = Figure(figsize=(13, 6), layout="constrained")
     axes = figure.subplots(3, 1 + len(bank), height_ratios=(4, 1.3, 1.3))
     middle = scan.shape[2] // 2
-    for axis, name, volume in zip(axes[0], ["scan", *FACTORS], [scan[0, 0], *responses[0]], strict=True):
+    for axis, name, volume in zip(
+        axes[0], ["scan", *FACTORS], [scan[0, 0], *responses[0]], strict=True
+    ):
         axis.imshow(volume[middle], cmap="gray", origin="lower")
         axis.set_title(name)
     for row, label, filters in ((1, "true", bank), (2, "recovered", found)):
         for axis, taps, true in zip(axes[row, 1:], filters, bank, strict=True):
-            axis.imshow(np.hstack(taps[0]), cmap="RdBu_r", vmin=-abs(true).max(), vmax=abs(true).max())
+            axis.imshow(
+                np.hstack(taps[0]), cmap="RdBu_r", vmin=-abs(true).max(), vmax=abs(true).max()
+            )
             axis.set_title(f"{label}, z = 0, 1, 2", fontsize=9)
     for axis in axes.flat:
         axis.set_axis_off()
@@ -96,7 +104,9 @@ def main():
     start = time.perf_counter()
     path = [get(guess) for guess in recover(x, responses, 0 * w, args.steps, **options)]
     errors = [np.linalg.norm(guess - bank) / np.linalg.norm(bank) for guess in path]
-    print(f"{args.steps} steps in {time.perf_counter() - start:.2f} s: filter error {errors[-1]:.1e}")
+    print(
+        f"{args.steps} steps in {time.perf_counter() - start:.2f} s: filter error {errors[-1]:.1e}"
+    )
     draw(args.picture, scan, get(responses), bank, path[-1], errors)
     print(f"Wrote {args.picture}")
 

@@ -14,11 +14,15 @@ import host
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
-NO_GPU = "CUPYCONV_TEST_ON_HOST is set" if os.getenv("CUPYCONV_TEST_ON_HOST") else runtime.missing_gpu()
+NO_GPU = (
+    "CUPYCONV_TEST_ON_HOST is set" if os.getenv("CUPYCONV_TEST_ON_HOST") else runtime.missing_gpu()
+)
 
 
 def pytest_report_header():
-    return f"kernels run on the host: {NO_GPU}" if NO_GPU else f"kernels run on {runtime.card(0).name}"
+    return (
+        f"kernels run on the host: {NO_GPU}" if NO_GPU else f"kernels run on {runtime.card(0).name}"
+    )
 
 
 def pytest_collection_modifyitems(items):
@@ -33,7 +37,9 @@ class Device:
     real = not NO_GPU
 
     def put(self, array):
-        return runtime.cupy.asarray(np.ascontiguousarray(array)) if self.real else host.asarray(array)
+        return (
+            runtime.cupy.asarray(np.ascontiguousarray(array)) if self.real else host.asarray(array)
+        )
 
     def get(self, array):
         return array.get() if self.real else np.array(array)

@@ -1,4 +1,4 @@
-"""What the comparison tests share: random operands, the contract's tolerances, and the comparison."""
+"""What the comparison tests share: random operands, tolerances, and the comparison itself."""
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +14,11 @@ PASSES = ("forward", "grad_input", "grad_weight")
 def random(rng, shape, dtype):
     dtype = np.dtype(dtype)
     if dtype.kind in "iub":
-        return rng.integers(0, 2**64, shape, np.uint64).astype(dtype) if dtype.kind != "b" else rng.random(shape) < 0.5
+        return (
+            rng.integers(0, 2**64, shape, np.uint64).astype(dtype)
+            if dtype.kind != "b"
+            else rng.random(shape) < 0.5
+        )
     values = rng.standard_normal(shape)
     return (values + 1j * rng.standard_normal(shape) if dtype.kind == "c" else values).astype(dtype)
 
@@ -35,7 +39,11 @@ def call(direction, x, w, dy, **options):
 
 
 def widen(array):
-    return array if array.dtype.kind in "iu" else array.astype(np.result_type(array.dtype.char.replace("E", "f"), "f8"))
+    return (
+        array
+        if array.dtype.kind in "iu"
+        else array.astype(np.result_type(array.dtype.char.replace("E", "f"), "f8"))
+    )
 
 
 def expected(direction, *arrays, **options):

@@ -4,12 +4,12 @@ import re
 
 import numpy as np
 import pytest
+from test_plan import planned
 
 from cupyconv import runtime
 
 import host
 from support import BFLOAT16, compare
-from test_plan import planned
 
 FORMATS = [("f2", "full"), (BFLOAT16, "full"), ("f4", "full"), ("f4", "tf32"), ("f8", "full")]
 
@@ -18,16 +18,31 @@ FORMATS = [("f2", "full"), (BFLOAT16, "full"), ("f4", "full"), ("f4", "tf32"), (
 @pytest.mark.parametrize("arch", [75, 80])
 def test_plans_of_older_cards_are_right(device, pretend_card, arch, dtype):
     pretend_card(arch, multiprocessors=1)
-    compare(device, "gemm", (1, 16, 6, 9), (24, 16, 3, 3), np.dtype(dtype), passes=["forward", "grad_weight"])
+    compare(
+        device,
+        "gemm",
+        (1, 16, 6, 9),
+        (24, 16, 3, 3),
+        np.dtype(dtype),
+        passes=["forward", "grad_weight"],
+    )
 
 
 def compile_for(kernel, arch):
     """Compile with the options that CuPy adds, and return the static shared memory in bytes."""
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="NVRTC is not installed")
     code, options = runtime.source(kernel)
-    options += (f"-arch=sm_{arch}", "-ftz=true", "-default-device", "--ptxas-options=-v", "--no-cache")
+    options += (
+        f"-arch=sm_{arch}",
+        "-ftz=true",
+        "-default-device",
+        "--ptxas-options=-v",
+        "--no-cache",
+    )
     _, program = nvrtc.nvrtcCreateProgram(code.encode(), b"kernel.cu", 0, [], [])
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+    (status,) = nvrtc.nvrtcCompileProgram(
+        program, len(options), [option.encode() for option in options]
+    )
     log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
     nvrtc.nvrtcGetProgramLog(program, log)
     nvrtc.nvrtcDestroyProgram(program)
@@ -41,7 +56,14 @@ def compile_for(kernel, arch):
 def test_kernels_compile_and_fit(arch, dtype, precision):
     card = host.CARDS[arch]
     x, w, y = (2, 32, 40, 40, 40), (64, 32, 3, 3, 3), (2, 64, 20, 20, 20)
-    options = {"card": card, "dtype": dtype, "precision": precision, "stride": 2, "padding": 1, "boundary": "reflect"}
+    options = {
+        "card": card,
+        "dtype": dtype,
+        "precision": precision,
+        "stride": 2,
+        "padding": 1,
+        "boundary": "reflect",
+    }
     candidates = [
         planned("conv_grad_input", y, w, x, algo="gemm", **options),
         planned("conv_grad_weight", x, y, w, algo="gemm", **options),
@@ -49,4 +71,7 @@ def test_kernels_compile_and_fit(arch, dtype, precision):
     ]
     for kernel in {launch.kernel for candidate in candidates for launch in candidate.launches}:
         blocks = dict(kernel.constants).get("BLOCKS_PER_SM", 1)
-        assert blocks * (compile_for(kernel, arch) + kernel.shared_bytes + 1024) <= card.shared_per_multiprocessor
+        assert (
+            blocks * (compile_for(kernel, arch) + kernel.shared_bytes + 1024)
+            <= card.shared_per_multiprocessor
+        )

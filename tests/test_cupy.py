@@ -30,7 +30,11 @@ def test_a_graph_replays_without_touching_later_arrays(device, algo, direction):
             target.set(array)
         for _ in range(2):
             graph.launch()
-        assert_close(out.get(), expected(direction, *arrays, padding=1), per_sample=direction != "grad_weight")
+        assert_close(
+            out.get(),
+            expected(direction, *arrays, padding=1),
+            per_sample=direction != "grad_weight",
+        )
         assert all((array == 1).all() for array in bystanders)
 
 

@@ -12,7 +12,13 @@ X, W, Y = (2, 4, 8, 8), (6, 4, 3, 3), (2, 6, 6, 6)
 BAD_CALLS = [
     (cc.conv, [X, (6, 2, 3, 3)], {}, ValueError, "4 channels.*need 2. Pass groups=2"),
     (cc.conv, [X, (5, 2, 3, 3)], {"groups": 2}, ValueError, "must divide the 5 filters"),
-    (cc.conv, [X, (6, 4, 3, 11)], {"padding": 1}, ValueError, "axis 1 the filter spans 11 cells.*only 10"),
+    (
+        cc.conv,
+        [X, (6, 4, 3, 11)],
+        {"padding": 1},
+        ValueError,
+        "axis 1 the filter spans 11 cells.*only 10",
+    ),
     (cc.conv, [X, W], {"dilation": 4}, ValueError, "spans 9 cells"),
     (cc.conv, [X, (6, 4, 0, 3)], {}, ValueError, "no taps"),
     (cc.conv, [X, (6, 4, 3)], {}, ValueError, "w has 3 axes, but needs 4"),
@@ -30,20 +36,45 @@ BAD_CALLS = [
     (cc.conv, [X, W], {"stride": (1, 1, 1)}, ValueError, "3 entries, but there are 2 spatial axes"),
     (cc.conv, [X, W], {"strides": 1}, TypeError, "Did you mean 'stride'"),
     (cc.conv, [X, W], {"boundary": "mirror"}, ValueError, "boundary must be one of"),
-    (cc.conv, [(2, 4, 0, 8), W], {"boundary": "wrap", "padding": 2}, ValueError, "cannot extend empty"),
+    (
+        cc.conv,
+        [(2, 4, 0, 8), W],
+        {"boundary": "wrap", "padding": 2},
+        ValueError,
+        "cannot extend empty",
+    ),
     (cc.conv, [X, W], {"algo": "winograd"}, ValueError, "algo must be one of"),
     (cc.conv, [X, W], {"flip": "no"}, TypeError, "flip must be True or False"),
     (cc.conv, [X, W], {"workspace_limit": -1}, ValueError, "workspace_limit must be at least 0"),
-    (cc.conv, [X, (6, 5, 5, 4, 3, 3)], {"unshared": True}, ValueError, r"\(6, 6\) output positions"),
+    (
+        cc.conv,
+        [X, (6, 5, 5, 4, 3, 3)],
+        {"unshared": True},
+        ValueError,
+        r"\(6, 6\) output positions",
+    ),
     (cc.conv, [X, W], {"alpha": 1j}, ValueError, "alpha=1j is complex"),
     (cc.conv, [X, W], {"alpha": "2"}, TypeError, "alpha must be"),
-    (cc.conv, [X, (5, 4, 3, 3)], {}, ValueError, r"out must have the result's shape, \(2, 5, 6, 6\)"),
-    (cc.conv_grad_input, [Y, W], {"x_shape": (2, 4, 9, 8)}, ValueError, r"\(2, 4, 9, 8\) is impossible"),
+    (
+        cc.conv,
+        [X, (5, 4, 3, 3)],
+        {},
+        ValueError,
+        r"out must have the result's shape, \(2, 5, 6, 6\)",
+    ),
+    (
+        cc.conv_grad_input,
+        [Y, W],
+        {"x_shape": (2, 4, 9, 8)},
+        ValueError,
+        r"\(2, 4, 9, 8\) is impossible",
+    ),
     (cc.conv_grad_input, [Y, W], {"x_shape": (3, 4, 8, 8)}, ValueError, "impossible"),
     (cc.conv_grad_input, [Y, W], {"x_shape": (8, 8)}, ValueError, "must be whole, with 4 sizes"),
     (cc.conv_grad_input, [Y, (5, 4, 3, 3)], {"x_shape": X}, ValueError, "dy has 6 channels"),
     (cc.conv_grad_weight, [X, Y], {"w_shape": (6, 4, 2, 3)}, ValueError, "impossible"),
     (cc.conv_transpose, [Y, W], {"output_shape": X, "output_padding": 1}, ValueError, "not both"),
+    (cc.conv_transpose, [(2, 6, 2, 2), (6, 6, 3, 3)], {"stride": 2}, ValueError, "out must have"),
     (cc.conv_transpose, [Y, W], {"stride": 2, "output_padding": 2}, ValueError, "less than stride"),
 ]
 
@@ -83,6 +114,12 @@ def test_bad_call_leaves_out_alone(ones, function, shapes, options, error, messa
 def test_missing_argument(ones, function, shapes, options, message):
     with pytest.raises(ValueError, match=message):
         function(*map(ones, shapes), **options)
+
+
+def test_absurd_padding_is_refused_quickly(device):
+    dy, w = device.put(np.ones((1, 1, 4, 4, 4), "f4")), device.put(np.ones((1, 1, 3, 3, 3), "f4"))
+    with pytest.raises(ValueError, match="workspace_limit"):
+        cc.conv_grad_input(dy, w, padding="same", dilation=10**9, boundary="wrap")
 
 
 def test_error_names_the_call_and_the_shapes(ones):
@@ -130,7 +167,11 @@ def test_bad_host_arrays():
 
 @pytest.mark.parametrize(
     ("x_shape", "w_shape", "dtype", "options"),
-    [(X, W, "i4", {}), (X, (6, 6, 6, 4, 3, 3), "f4", {"unshared": True}), ((1, 1, 2, 2, 2, 2),) * 2 + ("f4", {})],
+    [
+        (X, W, "i4", {}),
+        (X, (6, 6, 6, 4, 3, 3), "f4", {"unshared": True}),
+        ((1, 1, 2, 2, 2, 2),) * 2 + ("f4", {}),
+    ],
 )
 def test_a_named_engine_never_hands_over(device, x_shape, w_shape, dtype, options):
     x, w = np.ones(x_shape, dtype), np.ones(w_shape, dtype)

@@ -9,7 +9,10 @@ from support import PASSES, call, operands
 @pytest.mark.parametrize("dtype", ["f8", "c16"])
 @pytest.mark.parametrize(
     "options",
-    [{"stride": (2, 1, 3), "padding": "full", "flip": True}, {"dilation": 2, "padding": 3, "boundary": "symmetric"}],
+    [
+        {"stride": (2, 1, 3), "padding": "full", "flip": True},
+        {"dilation": 2, "padding": 3, "boundary": "symmetric"},
+    ],
     ids=str,
 )
 def test_adjoint_identities(device, algo, options, dtype):
@@ -45,5 +48,9 @@ def test_derivatives_with_alpha_and_beta(device, algo, direction, alpha, beta):
             moved[0][which][index] += 0.5
             moved[1][which][index] -= 0.5
             numerical[index] = loss(moved[0]) - loss(moved[1])
-        exact = beta * weights if which == unknown else device.get(call(other, *cotangent, alpha=alpha, algo=algo))
+        exact = (
+            beta * weights
+            if which == unknown
+            else device.get(call(other, *cotangent, alpha=alpha, algo=algo))
+        )
         np.testing.assert_allclose(numerical, exact, rtol=0, atol=1e-12)

@@ -31,7 +31,9 @@ def cases():
         for b, border in enumerate(BORDERS):
             for flip in (False, True):
                 on_host = b == (0 if heavy else r % 6) and flip == r % 2
-                yield pytest.param(x_shape, w_shape, stride, border, flip, marks=() if on_host else pytest.mark.gpu)
+                yield pytest.param(
+                    x_shape, w_shape, stride, border, flip, marks=() if on_host else pytest.mark.gpu
+                )
     for w_shape in FULL_ONLY:
         for flip in (False, True):
             yield (6, 2, 2, 2, 2), w_shape, 1, "full", flip

@@ -23,7 +23,11 @@ def fortran_view(device, array):
 def shifted_channels_last(device, array):
     """Starts one element into its buffer, so that no vector access is aligned."""
     moved = array.transpose(0, 2, 3, 1)
-    return device.put(np.append(array.dtype.type(0), moved))[1:].reshape(moved.shape).transpose(0, 3, 1, 2)
+    return (
+        device.put(np.append(array.dtype.type(0), moved))[1:]
+        .reshape(moved.shape)
+        .transpose(0, 3, 1, 2)
+    )
 
 
 def shifted(device, array):
@@ -36,7 +40,9 @@ def gapped(device, array):
     return device.put(wide)[::2, ::2, ::2, ::2]
 
 
-@pytest.mark.parametrize("view", [reversed_view, fortran_view, shifted, shifted_channels_last, gapped])
+@pytest.mark.parametrize(
+    "view", [reversed_view, fortran_view, shifted, shifted_channels_last, gapped]
+)
 @pytest.mark.parametrize("direction", PASSES)
 def test_views_as_operands_and_as_out(device, algo, direction, view):
     arrays = operands(X, W, padding=1)
@@ -52,7 +58,11 @@ def test_views_as_operands_and_as_out(device, algo, direction, view):
 def test_broadcast_operands(device, algo):
     x, w, _ = operands(X, W)
     x, w = x[:1, :1], w[:, :, :1]
-    broadcast = runtime.cupy.broadcast_to if device.real else lambda *args: np.broadcast_to(*args, subok=True)
+    broadcast = (
+        runtime.cupy.broadcast_to
+        if device.real
+        else lambda *args: np.broadcast_to(*args, subok=True)
+    )
     y = cc.conv(broadcast(device.put(x), X), broadcast(device.put(w), W), algo=algo)
     assert y.flags.c_contiguous
     assert_close(device.get(y), cc.conv(np.broadcast_to(x, X).astype("f8"), np.broadcast_to(w, W)))
@@ -82,7 +92,12 @@ def test_out_may_hold_the_filter_and_the_bias(device, algo):
 
 @pytest.mark.parametrize(
     ("x_shape", "w_shape"),
-    [((0, 5, 6, 8), (3, 5, 5, 6)), ((2, 0, 6, 8), (3, 0, 5, 6)), ((2, 5, 6, 8), (0, 5, 5, 6)), ((2, 5, 0, 8), (3, 5, 2, 6))],
+    [
+        ((0, 5, 6, 8), (3, 5, 5, 6)),
+        ((2, 0, 6, 8), (3, 0, 5, 6)),
+        ((2, 5, 6, 8), (0, 5, 5, 6)),
+        ((2, 5, 0, 8), (3, 5, 2, 6)),
+    ],
 )
 def test_empty_axes(device, algo, x_shape, w_shape):
     arrays = operands(x_shape, w_shape, padding=1)
@@ -93,7 +108,9 @@ def test_empty_axes(device, algo, x_shape, w_shape):
 
 
 def test_an_empty_sum_keeps_bias_and_beta(device, algo):
-    x, w, bias, out = (device.put(np.ones(shape, "f4")) for shape in ((1, 0, 3), (2, 0, 2), 2, (1, 2, 2)))
+    x, w, bias, out = (
+        device.put(np.ones(shape, "f4")) for shape in ((1, 0, 3), (2, 0, 2), 2, (1, 2, 2))
+    )
     cc.conv(x, w, bias, out=out, alpha=2, beta=3, algo=algo)
     assert device.get(out).tolist() == [[[5, 5], [5, 5]]]
 
@@ -120,31 +137,44 @@ def test_workspace_limit_is_kept(device):
         result = device.get(call(direction, x, w, dy, workspace_limit=0))
         assert_close(result, expected(direction, *arrays), per_sample=direction != "grad_weight")
     assert cc.plan(cc.conv, x, w, workspace_limit=0).workspace == 0
-    with pytest.raises(ValueError, match=r"needs \d+ bytes of scratch, but workspace_limit is 100\."):
+    with pytest.raises(
+        ValueError, match=r"needs \d+ bytes of scratch, but workspace_limit is 100\."
+    ):
         cc.conv(x, w, algo="gemm", workspace_limit=100)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("x_shape", "w_shape", "groups"),
-    [((70000, 2, 3), (2, 2, 2), 1), ((1, 70000, 3), (2, 70000, 2), 1), ((2, 70000, 3), (70000, 1, 2), 70000)],
+    [
+        ((70000, 2, 3), (2, 2, 2), 1),
+        ((1, 70000, 3), (2, 70000, 2), 1),
+        ((2, 70000, 3), (70000, 1, 2), 70000),
+    ],
 )
 def test_axes_past_the_grid_limit(device, algo, x_shape, w_shape, groups):
     x, w, dy = operands(x_shape, w_shape, "f8", groups=groups)
-    windows = np.lib.stride_tricks.sliding_window_view(x, 2, axis=2).reshape(len(x), groups, -1, 2, 2)
+    windows = np.lib.stride_tricks.sliding_window_view(x, 2, axis=2).reshape(
+        len(x), groups, -1, 2, 2
+    )
     grouped_w, grouped_dy = w.reshape(groups, -1, *w_shape[1:]), dy.reshape(len(x), groups, -1, 2)
-    y, dx, dw = (device.get(call(d, *map(device.put, (x, w, dy)), groups=groups, algo=algo)) for d in PASSES)
+    y, dx, dw = (
+        device.get(call(d, *map(device.put, (x, w, dy)), groups=groups, algo=algo)) for d in PASSES
+    )
     assert_close(y, np.einsum("ngcot,gfct->ngfo", windows, grouped_w).reshape(y.shape))
-    assert_close(dw, np.einsum("ngcot,ngfo->gfct", windows, grouped_dy).reshape(w_shape), per_sample=False)
+    assert_close(
+        dw, np.einsum("ngcot,ngfo->gfct", windows, grouped_dy).reshape(w_shape), per_sample=False
+    )
     assert np.vdot(dx, x) == pytest.approx(np.vdot(dy, y), rel=1e-10)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("x_shape", "w_shape"), [((1, 16, 148, 1282, 722), (16, 16, 1, 3, 3)), ((1, 1, 2**31 + 5000), (1, 1, 3))]
+    ("x_shape", "w_shape"),
+    [((1, 16, 148, 1282, 722), (16, 16, 1, 3, 3)), ((1, 1, 2**31 + 5000), (1, 1, 3))],
 )
 def test_offsets_past_two_to_the_31(device, algo, x_shape, w_shape):
-    """Only the far end is not zero, so a wrapped offset gives zeros there, or something elsewhere."""
+    """Only the far end is not zero, so a wrapped offset gives zeros there or values elsewhere."""
     cp = runtime.cupy
     if cp.cuda.Device().mem_info[0] < 24 << 30:
         pytest.skip("needs 24 GiB of free GPU memory")
@@ -160,6 +190,10 @@ def test_offsets_past_two_to_the_31(device, algo, x_shape, w_shape):
     y[end] = device.put(small_dy)
     for direction, part in (("grad_weight", ...), ("grad_input", end)):
         result = call(direction, x, device.put(w), y, padding="causal", algo=algo)
-        assert_close(device.get(result[part]), expected(direction, small_x, w, small_dy, padding="causal"), per_sample=False)
+        assert_close(
+            device.get(result[part]),
+            expected(direction, small_x, w, small_dy, padding="causal"),
+            per_sample=False,
+        )
     del x, y, result
     cp.get_default_memory_pool().free_all_blocks()

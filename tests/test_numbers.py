@@ -15,12 +15,16 @@ def run(device, direction, *arrays, **options):
 
 
 @pytest.mark.parametrize("direction", PASSES)
-@pytest.mark.parametrize(("data", "weights"), [(1e-30, 1), (1e30, 1), (1e-30, 1e30), (1e18, 1e18), (1e-34, 1e20)])
+@pytest.mark.parametrize(
+    ("data", "weights"), [(1e-30, 1), (1e30, 1), (1e-30, 1e30), (1e18, 1e18), (1e-34, 1e20)]
+)
 def test_magnitudes(device, algo, direction, data, weights):
     x, w, dy = operands(X, W, padding=1)
     x, w, dy = x * data, w * weights, dy * (weights if direction == "grad_weight" else data)
     result = run(device, direction, x, w, dy, padding=1, algo=algo)
-    assert_close(result, expected(direction, x, w, dy, padding=1), per_sample=direction != "grad_weight")
+    assert_close(
+        result, expected(direction, x, w, dy, padding=1), per_sample=direction != "grad_weight"
+    )
 
 
 def test_the_largest_float_does_not_overflow(device, algo):
@@ -50,13 +54,23 @@ def test_no_tf32_unasked(device, algo):
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "f2"])
 @pytest.mark.parametrize("direction", PASSES[:2])
-@pytest.mark.parametrize("options", [{"padding": 1}, {"stride": 2, "dilation": 3, "padding": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"padding": 1}, {"stride": 2, "dilation": 3, "padding": 2}], ids=str
+)
 def test_nan_and_infinity_reach_exactly_their_outputs(device, algo, direction, dtype, options):
     x, w, dy = operands(X, W, dtype, **options)
     for data in (x, dy):
-        data[0, 1, 2, 2], data[1, 0, 0, 0], data[1, 5, 1, 1], data[2, -1, -1, -1] = np.nan, np.inf, -np.inf, np.inf
+        data[0, 1, 2, 2], data[1, 0, 0, 0], data[1, 5, 1, 1], data[2, -1, -1, -1] = (
+            np.nan,
+            np.inf,
+            -np.inf,
+            np.inf,
+        )
     w[::2] = np.round(w[::2])  # exact in every format, and sometimes zero
-    result, wanted = run(device, direction, x, w, dy, algo=algo, **options), expected(direction, x, w, dy, **options)
+    result, wanted = (
+        run(device, direction, x, w, dy, algo=algo, **options),
+        expected(direction, x, w, dy, **options),
+    )
     finite = np.isfinite(wanted)
     assert np.isnan(wanted).any()
     assert np.isinf(wanted).any()
@@ -78,7 +92,9 @@ def test_sixteen_bit_sums_do_not_stall(device, algo):
 
 def test_wide_integers_are_exact(device):
     def product(a, b):
-        return device.get(cc.conv(device.put(a.reshape(1, 1, 1)), device.put(b.reshape(1, 1, 1)))).item()
+        return device.get(
+            cc.conv(device.put(a.reshape(1, 1, 1)), device.put(b.reshape(1, 1, 1)))
+        ).item()
 
     assert product(np.array(257, "u8"), np.array(1, "u1")) == 257
     assert product(np.array(314159265), np.array(314159265)) == 98696043785340225
@@ -96,15 +112,21 @@ def test_long_sums(device, algo, direction, dtype, kind):
     if direction == "forward":
         limit = 16 * 8 * terms if algo == "gemm" else 0  # the packed filters
         limit //= 4 if dtype is BFLOAT16 else 1
-        result = cc.conv(*(device.put(v.reshape(1, -1, 5)) for v in (a, b)), algo=algo, workspace_limit=limit)
+        result = cc.conv(
+            *(device.put(v.reshape(1, -1, 5)) for v in (a, b)), algo=algo, workspace_limit=limit
+        )
     else:
-        result = cc.conv_grad_weight(*(device.put(v.reshape(1, 1, -1)) for v in (a, b)), algo=algo, workspace_limit=0)
+        result = cc.conv_grad_weight(
+            *(device.put(v.reshape(1, 1, -1)) for v in (a, b)), algo=algo, workspace_limit=0
+        )
     assert_close(device.get(result), np.sum(a.astype("f8") * b.astype("f8")).reshape(1, 1, 1))
 
 
 @pytest.mark.parametrize("direction", PASSES)
 def test_results_repeat_bit_for_bit(device, algo, direction):
-    arrays = operands((8, 32, 40, 40) if device.real else X, (32, 32, 3, 3) if device.real else W, padding=1)
+    arrays = operands(
+        (8, 32, 40, 40) if device.real else X, (32, 32, 3, 3) if device.real else W, padding=1
+    )
     first = run(device, direction, *arrays, padding=1, algo=algo)
     for _ in range(3):
         cc.clear_caches()

@@ -6,26 +6,43 @@ import pytest
 import cupyconv as cc
 from cupyconv import runtime
 
-from support import BFLOAT16, PASSES, assert_close, call, channels_last_view, compare, expected, operands, random, widen
+from support import (
+    BFLOAT16,
+    PASSES,
+    assert_close,
+    call,
+    channels_last_view,
+    compare,
+    expected,
+    operands,
+    random,
+    widen,
+)
 
 X, W = (2, 12, 9, 10), (20, 12, 3, 4)
 
 
-@pytest.mark.parametrize("padding", ["valid", "same", "half", "full", "causal", 2, (1, 3), ((0, 4), 1)], ids=str)
+@pytest.mark.parametrize(
+    "padding", ["valid", "same", "half", "full", "causal", 2, (1, 3), ((0, 4), 1)], ids=str
+)
 def test_padding(device, algo, padding):
     compare(device, algo, X, W, padding=padding, flip=True)
 
 
 @pytest.mark.parametrize("boundary", ["reflect", "symmetric", "edge", "wrap"])
 @pytest.mark.parametrize(
-    ("x_shape", "padding"), [(X, (1, 2)), ((2, 12, 1, 3), ((4, 2), (8, 11)))], ids=["narrow", "past the far side"]
+    ("x_shape", "padding"),
+    [(X, (1, 2)), ((2, 12, 1, 3), ((4, 2), (8, 11)))],
+    ids=["narrow", "past the far side"],
 )
 def test_boundary(device, algo, boundary, x_shape, padding):
     compare(device, algo, x_shape, W, padding=padding, boundary=boundary)
 
 
 @pytest.mark.parametrize(
-    ("stride", "dilation"), [(2, 1), (1, 2), (2, 2), ((3, 4), (2, 6)), (5, 1), (40, 1), ((1, 1), (9, 7))], ids=str
+    ("stride", "dilation"),
+    [(2, 1), (1, 2), (2, 2), ((3, 4), (2, 6)), (5, 1), (40, 1), ((1, 1), (9, 7))],
+    ids=str,
 )
 def test_stride_and_dilation(device, algo, stride, dilation):
     compare(device, algo, (2, 12, 23, 25), W, stride=stride, dilation=dilation, padding=1)
@@ -33,7 +50,9 @@ def test_stride_and_dilation(device, algo, stride, dilation):
 
 @pytest.mark.parametrize(("dtype", "taps", "padding"), [("f4", 2, 0), ("f2", 4, 2), ("c8", 2, 0)])
 @pytest.mark.parametrize("channels_last", [False, True])
-def test_transpose_whose_phases_share_their_inputs(device, pretend_card, dtype, taps, padding, channels_last):
+def test_transpose_whose_phases_share_their_inputs(
+    device, pretend_card, dtype, taps, padding, channels_last
+):
     pretend_card(runtime.card(0).arch, multiprocessors=1)
     options = {"stride": 2, "padding": padding, "groups": 2}
     _, w, x = operands((2, 64, 6, 40), (16, 32, 2, taps), dtype, **options)
@@ -43,7 +62,9 @@ def test_transpose_whose_phases_share_their_inputs(device, pretend_card, dtype, 
     assert_close(device.get(result), cc.conv_transpose(widen(x), w, bias, **options))
 
 
-@pytest.mark.parametrize(("groups", "w_shape"), [(2, (20, 6, 3, 3)), (12, (12, 1, 3, 3)), (3, (3, 4, 1, 1))])
+@pytest.mark.parametrize(
+    ("groups", "w_shape"), [(2, (20, 6, 3, 3)), (12, (12, 1, 3, 3)), (3, (3, 4, 1, 1))]
+)
 def test_groups(device, algo, groups, w_shape):
     compare(device, algo, X, w_shape, groups=groups, padding=1)
 
@@ -55,12 +76,21 @@ def test_one_and_three_axes(device, algo, n, k):
 
 @pytest.mark.parametrize("rank", [4, 8])
 def test_high_rank(device, rank):
-    compare(device, "auto", (2, 2, *[3] * rank), (2, 2, *[2, 1] * (rank // 2)), padding=[1] + [0] * (rank - 1), stride=[2] + [1] * (rank - 1))
+    compare(
+        device,
+        "auto",
+        (2, 2, *[3] * rank),
+        (2, 2, *[2, 1] * (rank // 2)),
+        padding=[1] + [0] * (rank - 1),
+        stride=[2] + [1] * (rank - 1),
+    )
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_unshared(device, channels_last):
-    x_shape, w_shape = ((2, 7, 6, 4), (6, 4, 5, 3, 2, 2)) if channels_last else ((2, 4, 7, 6), (6, 4, 5, 2, 3, 2))
+    x_shape, w_shape = (
+        ((2, 7, 6, 4), (6, 4, 5, 3, 2, 2)) if channels_last else ((2, 4, 7, 6), (6, 4, 5, 2, 3, 2))
+    )
     options = {"stride": (2, 1), "padding": (1, 0), "groups": 2, "flip": True, "boundary": "wrap"}
     compare(device, "auto", x_shape, w_shape, unshared=True, channels_last=channels_last, **options)
 
@@ -79,7 +109,8 @@ def test_integers_are_exact_and_wrap(device, dtype):
 
 
 @pytest.mark.parametrize(
-    ("x_type", "w_type"), [("u1", "f4"), ("f2", "f4"), ("f4", "f8"), ("f4", "c8"), ("?", "f2"), ("i8", "u8")]
+    ("x_type", "w_type"),
+    [("u1", "f4"), ("f2", "f4"), ("f4", "f8"), ("f4", "c8"), ("?", "f2"), ("i8", "u8")],
 )
 def test_mixed_types_promote(device, algo, x_type, w_type):
     rng = np.random.default_rng(0)
@@ -103,7 +134,16 @@ def test_bias_alpha_beta(device, algo, function, dtype):
     bias = random(np.random.default_rng(1), 2 * old.shape[1], dtype)
     alpha, beta = (0.5, -2) if dtype == "f4" else (0.5j, 1 - 2j)
     out = device.put(old)
-    result = function(device.put(first), device.put(w), device.put(bias)[::-2], groups=2, out=out, alpha=alpha, beta=beta, algo=algo)
+    result = function(
+        device.put(first),
+        device.put(w),
+        device.put(bias)[::-2],
+        groups=2,
+        out=out,
+        alpha=alpha,
+        beta=beta,
+        algo=algo,
+    )
     assert result is out
     plain = function(first.astype("c16"), w, groups=2)
     assert_close(device.get(out), alpha * (plain + bias[::-2, None, None]) + beta * old)
@@ -135,7 +175,9 @@ def test_result_has_the_memory_order_of_the_first_operand(device, algo, directio
     assert_close(device.get(result), wanted)
 
     first_in_memory = [device.put(array).transpose(0, 2, 3, 1) for array in arrays]
-    result = call(direction, *first_in_memory, padding=1, channels_last=True, algo=algo).transpose(0, 3, 1, 2)
+    result = call(direction, *first_in_memory, padding=1, channels_last=True, algo=algo).transpose(
+        0, 3, 1, 2
+    )
     assert result.flags.c_contiguous
     assert_close(device.get(result), wanted)
 
@@ -166,7 +208,9 @@ def test_transpose_is_the_input_gradient(device, algo, options, size):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"padding": "full"}, {"padding": ((1, 0), 2), "dilation": 2}, {"groups": 2}], ids=str
+    "options",
+    [{}, {"padding": "full"}, {"padding": ((1, 0), 2), "dilation": 2}, {"groups": 2}],
+    ids=str,
 )
 def test_shapes_are_inferred_where_only_one_is_possible(options):
     x, w, dy = operands((2, 12 * options.get("groups", 1), 9, 10), W, **options)
@@ -176,11 +220,22 @@ def test_shapes_are_inferred_where_only_one_is_possible(options):
 
 def test_out_shows_the_shape():
     x, w, dy = operands(X, W, stride=2)
-    assert_close(cc.conv_grad_input(dy, w, stride=2, out=np.empty_like(x)), expected("grad_input", x, w, dy, stride=2))
+    assert_close(
+        cc.conv_grad_input(dy, w, stride=2, out=np.empty_like(x)),
+        expected("grad_input", x, w, dy, stride=2),
+    )
 
 
 def test_lists_and_numpy_integers_are_options_too(device):
-    x, w, dy = map(device.put, operands(X, W, stride=2, padding=((1, 2), 0)))
+    _, w, dy = map(device.put, operands(X, W, stride=2, padding=((1, 2), 0)))
     clean = cc.conv_grad_input(dy, w, X, stride=(2, 2), padding=((1, 2), 0))
-    loose = cc.conv_grad_input(dy, w, list(np.array(X)), stride=np.array([2, 2]), padding=[[np.int8(1), 2], 0], groups=np.int64(1), flip=np.False_)
+    loose = cc.conv_grad_input(
+        dy,
+        w,
+        list(np.array(X)),
+        stride=np.array([2, 2]),
+        padding=[[np.int8(1), 2], 0],
+        groups=np.int64(1),
+        flip=np.False_,
+    )
     np.testing.assert_array_equal(device.get(loose), device.get(clean))

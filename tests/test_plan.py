@@ -17,7 +17,9 @@ def planned(name, first, second, shape=None, card=host.CARDS[90], dtype="f4", **
     """The candidate chosen for contiguous arrays of these shapes, which are never allocated."""
     dtype = np.dtype(dtype)
     arrays = [
-        Array(s, tuple(int(np.prod(s[a + 1 :])) * dtype.itemsize for a in range(len(s))), dtype, 0, 0)
+        Array(
+            s, tuple(int(np.prod(s[a + 1 :])) * dtype.itemsize for a in range(len(s))), dtype, 0, 0
+        )
         for s in (first, second)
     ]
     return planner.candidates(describe(name, (*arrays, None, None), shape, options), card)[0]
@@ -27,7 +29,12 @@ def test_plan_explains_and_runs(device):
     x, w, _ = operands(X, W)
     plan = cc.plan(cc.conv, device.put(x), device.put(w), stride=2, algo="gemm", alpha=2)
     assert (plan.algo, plan.shape, plan.dtype) == ("gemm", (2, 32, 3, 5), "f4")
-    for part in ("conv(x (2, 16, 8, 12) float32", "stride=(2, 2)", "gemm_correlate", f"{plan.workspace:,} bytes"):
+    for part in (
+        "conv(x (2, 16, 8, 12) float32",
+        "stride=(2, 2)",
+        "gemm_correlate",
+        f"{plan.workspace:,} bytes",
+    ):
         assert part in str(plan)
     wanted = cc.conv(x.astype("f8"), w, stride=2)
     assert_close(device.get(plan(device.put(x), device.put(w))), 2 * wanted)
@@ -72,7 +79,10 @@ def test_auto_takes_gemm_for_layers_and_one_launch_for_tiny_calls():
     assert planned("conv", (2, 48, 30, 40, 50), (96, 48, 3, 3, 3)).algo == "gemm"
     assert planned("conv_grad_weight", (2, 48, 30, 40, 50), (2, 96, 28, 38, 48)).algo == "gemm"
     assert len(planned("conv", (2, 3, 7, 7), (4, 3, 3, 3)).launches) == 1
-    assert len(planned("conv_grad_input", (2, 4, 3, 3), (4, 3, 3, 3), (2, 3, 7, 7), stride=2).launches) == 1
+    assert (
+        len(planned("conv_grad_input", (2, 4, 3, 3), (4, 3, 3, 3), (2, 3, 7, 7), stride=2).launches)
+        == 1
+    )
 
 
 @pytest.mark.parametrize("name", ["conv", "conv_grad_weight"])

@@ -11,7 +11,9 @@ ROOT = Path(__file__).parents[1]
 
 
 def python(*args):
-    done = subprocess.run([sys.executable, *args], cwd=ROOT, text=True, capture_output=True, check=False)
+    done = subprocess.run(
+        [sys.executable, *args], cwd=ROOT, text=True, capture_output=True, check=False
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -23,7 +25,8 @@ def test_self_check(device):
 
 
 def test_works_without_cupy():
-    output = python("-c", "import sys, runpy; sys.modules['cupy'] = None; runpy.run_module('cupyconv', run_name='__main__')")
+    hide_cupy = "import sys, runpy; sys.modules['cupy'] = None"
+    output = python("-c", f"{hide_cupy}; runpy.run_module('cupyconv', run_name='__main__')")
     assert "No GPU: CuPy is not installed" in output
     assert "reference" in output
 

@@ -22,7 +22,9 @@ def draw(rng):
     k = rng.integers(1, [12, 6, 4][rank - 1], rank)
     stride, dilation = rng.choice([1, 1, 1, 2, 2, 3, 4], (2, rank))
     padding = rng.integers(0, 4, (rank, 2))
-    n = np.maximum((k - 1) * dilation + 1 - padding.sum(1), 1) + rng.integers(0, [300, 24, 9][rank - 1], rank)
+    n = np.maximum((k - 1) * dilation + 1 - padding.sum(1), 1) + rng.integers(
+        0, [300, 24, 9][rank - 1], rank
+    )
     channels, filters = rng.choice([1, 3, 8, 13, 16, 24, 40, 67][: 8 - groups], 2)
     options = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups}
     options["flip"] = rng.random() < 0.5
@@ -36,7 +38,9 @@ def test_random_geometry(device, pretend_card, seed):
     x_shape, w_shape, options = draw(rng)
     dtype, direction = rng.choice(["f4", "f4", "f4", "f8", "f2", "c8"]), PASSES[seed % 3]
     arrays = operands(x_shape, w_shape, dtype, seed, **options)
-    x, w, dy = (channels_last_view(device, a) if rng.random() < 0.3 else device.put(a) for a in arrays)
+    x, w, dy = (
+        channels_last_view(device, a) if rng.random() < 0.3 else device.put(a) for a in arrays
+    )
     function, *args = {
         "forward": (cc.conv, x, w),
         "grad_input": (cc.conv_grad_input, dy, w, x_shape),
@@ -54,16 +58,26 @@ def test_random_geometry(device, pretend_card, seed):
     size = max(np.linalg.norm(wanted), np.sqrt(terms.sum()))
     for candidate in (direct[0], gemm[rng.integers(len(gemm))]):
         result = device.get(DeviceProgram(problem, candidate).run(*args[:2], None, None, 1, 0))
-        assert np.linalg.norm(widen(result) - wanted) <= TOLERANCE[result.dtype.name] * size, candidate.method
+        assert np.linalg.norm(widen(result) - wanted) <= TOLERANCE[result.dtype.name] * size, (
+            candidate.method
+        )
 
 
-PADDINGS = st.sampled_from(["valid", "same", "half", "full", "causal"]) | st.tuples(st.integers(0, 9), st.integers(0, 9))
+PADDINGS = st.sampled_from(["valid", "same", "half", "full", "causal"]) | st.tuples(
+    st.integers(0, 9), st.integers(0, 9)
+)
 
 
-@hypothesis.given(st.builds(AxisRule, st.integers(1, 5), st.integers(1, 5), PADDINGS), st.integers(1, 30), st.integers(1, 8))
+@hypothesis.given(
+    st.builds(AxisRule, st.integers(1, 5), st.integers(1, 5), PADDINGS),
+    st.integers(1, 30),
+    st.integers(1, 8),
+)
 def test_size_rules_invert_one_another(rule, n, k):
     o = rule.outputs(n, k)
     hypothesis.assume(o >= 1)
-    assert [m for m in rule.input_sizes(o, k) if m >= 1] == [m for m in range(1, 50) if rule.outputs(m, k) == o]
+    assert [m for m in rule.input_sizes(o, k) if m >= 1] == [
+        m for m in range(1, 50) if rule.outputs(m, k) == o
+    ]
     if (sizes := rule.filter_sizes(n, o)) is not None:
         assert list(sizes) == [j for j in range(1, 70) if rule.outputs(n, j) == o]

@@ -10,19 +10,27 @@ import cupyconv as cc
 from support import PASSES, call, operands
 
 
-def by_definition(x, w, dy, stride, dilation, padding, groups=1, flip=False, boundary="constant", unshared=False):
+def by_definition(
+    x, w, dy, stride, dilation, padding, groups=1, flip=False, boundary="constant", unshared=False
+):
     """All three results, one product at a time."""
     y, dx, dw = np.zeros_like(dy), np.zeros_like(x), np.zeros_like(w)
     rank = x.ndim - 2
     k, channels, filters = w.shape[-rank:], w.shape[-rank - 1], len(w) // groups
-    sources = [np.pad(np.arange(n) + 1, p, mode=boundary) - 1 for n, p in zip(x.shape[2:], padding, strict=True)]
+    sources = [
+        np.pad(np.arange(n) + 1, p, mode=boundary) - 1
+        for n, p in zip(x.shape[2:], padding, strict=True)
+    ]
     for b, f, *j in np.ndindex(y.shape):
         for c, *t in np.ndindex(channels, *k):
             i = [sources[a][j[a] * stride[a] + t[a] * dilation[a]] for a in range(rank)]
             if min(i) < 0:
                 continue
             tap = [k[a] - 1 - t[a] for a in range(rank)] if flip else t
-            at_x, at_w = (b, f // filters * channels + c, *i), (f, *(j if unshared else ()), c, *tap)
+            at_x, at_w = (
+                (b, f // filters * channels + c, *i),
+                (f, *(j if unshared else ()), c, *tap),
+            )
             y[b, f, *j] += w[at_w] * x[at_x]
             dx[at_x] += dy[b, f, *j] * np.conj(w[at_w])
             dw[at_w] += dy[b, f, *j] * np.conj(x[at_x])
@@ -34,9 +42,27 @@ def by_definition(x, w, dy, stride, dilation, padding, groups=1, flip=False, bou
 @pytest.mark.parametrize(
     ("x_shape", "w_shape", "options"),
     [
-        ((2, 4, 7, 5), (6, 2, 3, 2), {"stride": (2, 3), "dilation": (2, 1), "padding": ((1, 2), (0, 3)), "groups": 2}),
-        ((1, 2, 3), (2, 2, 4), {"stride": (4,), "dilation": (6,), "padding": ((11, 13),), "flip": True}),
-        ((2, 2, 4, 5), (2, 2, 3, 2, 3, 2), {"stride": (2, 2), "dilation": (1, 2), "padding": ((1, 0), (1, 1)), "unshared": True, "flip": True}),
+        (
+            (2, 4, 7, 5),
+            (6, 2, 3, 2),
+            {"stride": (2, 3), "dilation": (2, 1), "padding": ((1, 2), (0, 3)), "groups": 2},
+        ),
+        (
+            (1, 2, 3),
+            (2, 2, 4),
+            {"stride": (4,), "dilation": (6,), "padding": ((11, 13),), "flip": True},
+        ),
+        (
+            (2, 2, 4, 5),
+            (2, 2, 3, 2, 3, 2),
+            {
+                "stride": (2, 2),
+                "dilation": (1, 2),
+                "padding": ((1, 0), (1, 1)),
+                "unshared": True,
+                "flip": True,
+            },
+        ),
     ],
 )
 def test_matches_the_definition(x_shape, w_shape, options, dtype, boundary):
@@ -60,12 +86,15 @@ def test_is_scipy_for_one_channel(mode):
 
 
 @pytest.mark.parametrize(
-    ("boundary", "mode"), [("reflect", "mirror"), ("symmetric", "reflect"), ("edge", "nearest"), ("wrap", "wrap")]
+    ("boundary", "mode"),
+    [("reflect", "mirror"), ("symmetric", "reflect"), ("edge", "nearest"), ("wrap", "wrap")],
 )
 def test_boundaries_are_ndimage_modes(boundary, mode):
     x, w, _ = operands((1, 1, 6, 7), (1, 1, 3, 5), "f8")
     result = cc.conv(x, w, padding="same", boundary=boundary)[0, 0]
-    np.testing.assert_allclose(result, scipy.ndimage.correlate(x[0, 0], w[0, 0], mode=mode), atol=1e-12)
+    np.testing.assert_allclose(
+        result, scipy.ndimage.correlate(x[0, 0], w[0, 0], mode=mode), atol=1e-12
+    )
 
 
 @pytest.mark.parametrize(

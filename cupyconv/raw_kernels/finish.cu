@@ -27,7 +27,8 @@ DEVICE void add_cells(const Params& p, const Index* index, const X* x, AccurateS
   } else {
     const Dimension& d = p.dimension[D];
     Index size = d.size.value, i = index[D], mirror = mirror_of(p.boundary, size, i);
-    bool interior = i > d.after && i > d.before && size - 1 - i > d.after && size - 1 - i > d.before;
+    bool interior =
+        i > d.after && i > d.before && size - 1 - i > d.after && size - 1 - i > d.before;
     bool periodic = !interior && d.before + d.after > 0 && p.boundary != EDGE;
     Index period = periodic ? period_of(p.boundary, size) : 1;
     bool mirrored = periodic && p.boundary != WRAP && mirror >= size && mirror < period;

@@ -54,7 +54,7 @@ def route(c: Correlation, card: Card, splits: int, array: int) -> Route:
     params = [outputs, splits, split_stride, c.y.offset, parameters.boundary(c)]
     for d in order:
         params += [*divisor(real_sizes[d]), *folds[d], strides[d], sizes[d][1], bias_strides[d]]
-    sums = View(array, sum_type(c.dtype), 0, *strides[:3])
+    sums = View(array, sum_type(c.dtype), 0, strides[0], strides[1], strides[2])
     launch = parameters.launch(
         ("finish.cu", "finish_sums"),
         card,
@@ -68,13 +68,17 @@ def route(c: Correlation, card: Card, splits: int, array: int) -> Route:
 
     axes = [axis._replace(y_stride=s) for axis, s in zip(c.axes, strides[3:], strict=False)]
     if c.unshared == Unshared.BY_TAP:
-        axes = [a._replace(position_stride=s) for a, s in zip(axes, strides[3 + rank :], strict=True)]
+        axes = [
+            a._replace(position_stride=s) for a, s in zip(axes, strides[3 + rank :], strict=True)
+        ]
     redirected = replace(c, axes=tuple(axes), y=sums, bias=no_bias(c.dtype))
     return Route(redirected, split_stride, (launch,), (splits * bytes_per_split(c),))
 
 
 def empty_sum(c: Correlation, card: Card, algo: str) -> Candidate:
     """A sum of no terms: the result is only the bias, and what beta keeps of `out`."""
-    unfolded = replace(c, axes=tuple(a._replace(outputs=a.outputs - sum(a.fold), fold=(0, 0)) for a in c.axes))
+    unfolded = replace(
+        c, axes=tuple(a._replace(outputs=a.outputs - sum(a.fold), fold=(0, 0)) for a in c.axes)
+    )
     launches = route(unfolded, card, 0, NOTHING).launches if unfolded.outputs else ()
     return Candidate("direct" if algo == "auto" else algo, "nothing to sum", 0.0, launches, ())

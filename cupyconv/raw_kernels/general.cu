@@ -41,7 +41,8 @@ DEVICE void add_terms(const Params& p, Job& job, const X* x, const W* w) {
     x = advance(x, p.x.channel, job.first_channel), w = advance(w, p.w.channel, job.first_channel);
 #pragma unroll(MANY_CHANNELS ? 4 : 1)
     for (Index c = job.first_channel; c < p.channels; c += step) {
-      job.sum.add(conjugate_if<CONJUGATE_X>(convert<Value>(*x)) * conjugate_if<CONJUGATE_W>(convert<Value>(*w)));
+      job.sum.add(conjugate_if<CONJUGATE_X>(convert<Value>(*x)) *
+                  conjugate_if<CONJUGATE_W>(convert<Value>(*w)));
       x = advance(x, p.x.channel, step), w = advance(w, p.w.channel, step);
     }
   } else {
@@ -94,7 +95,8 @@ KERNEL(general_correlate, THREADS) {
   }
   if (!CHANNELS_FASTEST) filter = take(index, p.filters), group = take(index, p.groups);
   job.first_channel = worker;
-  if (active) add_terms<0>(p, job, x + p.x.at(index, group, 0), w + w_at + p.w.at(filter, group, 0));
+  if (active)
+    add_terms<0>(p, job, x + p.x.at(index, group, 0), w + w_at + p.w.at(filter, group, 0));
 
   // A tree in a fixed order, so that the bits repeat.
   __shared__ Value sums[THREADS];
@@ -105,5 +107,6 @@ KERNEL(general_correlate, THREADS) {
     if (lane < half) sum = sum + sums[threadIdx.x + half];
   }
   if (active && lane == 0)
-    write(y + y_at + p.y.at(index, group, filter), sum + bias_at(bias, p.bias.at(0, group, filter)), p.scalars);
+    write(y + y_at + p.y.at(index, group, filter), sum + bias_at(bias, p.bias.at(0, group, filter)),
+          p.scalars);
 }

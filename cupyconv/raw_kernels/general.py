@@ -33,7 +33,7 @@ def candidates(problem: Correlation, card: Card, count: int) -> list[Candidate]:
     for axis, bits in zip(c.axes, tap_bits, strict=True):
         params += [*parameters.axis(axis), *divisor(axis.outputs), *divisor(axis.taps)]
         params += [axis.position_stride, bits]
-    constants = {
+    constants: parameters.Constants = {
         "THREADS": THREADS,
         "RANK": len(c.axes),
         "UPSAMPLED": c.upsamples,
@@ -46,7 +46,14 @@ def candidates(problem: Correlation, card: Card, count: int) -> list[Candidate]:
     }
     blocks = ceil_div(jobs * lanes, THREADS) * splits
     launch = parameters.launch(
-        ("general.cu", "general_correlate"), card, c, (c.x, c.w, c.bias, c.y), constants, params, blocks, THREADS
+        ("general.cu", "general_correlate"),
+        card,
+        c,
+        (c.x, c.w, c.bias, c.y),
+        constants,
+        params,
+        blocks,
+        THREADS,
     )
 
     instructions = jobs * (workers * SETUP + terms * (PER_TERM + PER_TAP / c.channels))

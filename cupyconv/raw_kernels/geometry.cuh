@@ -1,5 +1,6 @@
 // Index arithmetic that every kernel shares. parameters.py fills these records, field by field.
-// Offsets always have 64 bits. Counts and coordinates are an Index, which has 32 where that is enough.
+// Offsets always have 64 bits. Counts and coordinates are an Index, which has 32 where that is
+// enough.
 #pragma once
 #include "numbers.cuh"
 
@@ -36,11 +37,19 @@ DEVICE i64 take(i64& number, const Divisor& base) {
   return digit;
 }
 
-template <class T> DEVICE T operator/(T number, const Divisor& base) { return take(number, base), number; }
-template <class T> DEVICE T operator%(T number, const Divisor& base) { return take(number, base); }
+template <class T>
+DEVICE T operator/(T number, const Divisor& base) {
+  return take(number, base), number;
+}
+template <class T>
+DEVICE T operator%(T number, const Divisor& base) {
+  return take(number, base);
+}
 
 template <class T>
-DEVICE T* plus_bytes(T* pointer, i64 bytes) { return (T*)((char*)pointer + bytes); }
+DEVICE T* plus_bytes(T* pointer, i64 bytes) {
+  return (T*)((char*)pointer + bytes);
+}
 
 // pointer + stride * count. In bytes it takes two instructions, and in elements four.
 template <class T>
@@ -70,7 +79,9 @@ struct Axis {
 };
 
 // The taps of one output: tap first + u * tap_step meets input + u * input_step, for u < count.
-struct Taps { Index first, count, input; };
+struct Taps {
+  Index first, count, input;
+};
 
 template <bool UPSAMPLES>
 DEVICE Taps taps_of(const Axis& axis, Index output) {

@@ -11,16 +11,30 @@ using u32 = unsigned;
 using i64 = long long;
 using u64 = unsigned long long;
 
-struct Half { u16 bits; };
-struct Bfloat { u16 bits; };
-template <class Real> struct alignas(2 * sizeof(Real)) Complex { Real re, im; };
+struct Half {
+  u16 bits;
+};
+struct Bfloat {
+  u16 bits;
+};
+template <class Real>
+struct alignas(2 * sizeof(Real)) Complex {
+  Real re, im;
+};
 
-template <class A, class B> constexpr bool same = false;
-template <class A> constexpr bool same<A, A> = true;
-template <class T> constexpr bool is_complex = false;
-template <class Real> constexpr bool is_complex<Complex<Real>> = true;
+template <class A, class B>
+constexpr bool same = false;
+template <class A>
+constexpr bool same<A, A> = true;
+template <class T>
+constexpr bool is_complex = false;
+template <class Real>
+constexpr bool is_complex<Complex<Real>> = true;
 
-template <class T> DEVICE T smaller(T a, T b) { return a < b ? a : b; }
+template <class T>
+DEVICE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
 
 template <class To, class From>
 DEVICE To convert(From value) {
@@ -46,13 +60,16 @@ DEVICE To convert(From value) {
   }
 }
 
-template <class R> DEVICE Complex<R> operator+(Complex<R> a, Complex<R> b) {
+template <class R>
+DEVICE Complex<R> operator+(Complex<R> a, Complex<R> b) {
   return {a.re + b.re, a.im + b.im};
 }
-template <class R> DEVICE Complex<R> operator*(Complex<R> a, Complex<R> b) {
+template <class R>
+DEVICE Complex<R> operator*(Complex<R> a, Complex<R> b) {
   return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
 }
-template <class R> DEVICE bool operator!=(Complex<R> a, Complex<R> b) {
+template <class R>
+DEVICE bool operator!=(Complex<R> a, Complex<R> b) {
   return a.re != b.re || a.im != b.im;
 }
 

@@ -9,14 +9,16 @@ using Bias = BIAS_TYPE;
 using Y = Y_TYPE;
 using Value = VALUE_TYPE;
 
-struct Scalars { alignas(16) Value alpha, beta; };
+struct Scalars {
+  alignas(16) Value alpha, beta;
+};
 
 // `Params` is the kernel's own record, and begins with its Scalars. It is one argument because each
 // costs the host time. The assertion catches Python and CUDA drifting apart.
-#define KERNEL(name, ...)                                                                        \
-  static_assert(sizeof(Params) == sizeof(Scalars) + 8 * PARAM_WORDS);                            \
-  extern "C" __global__ void __launch_bounds__(__VA_ARGS__)                                      \
-      name(const X* __restrict__ x, const W* __restrict__ w, const Bias* __restrict__ bias,      \
+#define KERNEL(name, ...)                                                                   \
+  static_assert(sizeof(Params) == sizeof(Scalars) + 8 * PARAM_WORDS);                       \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__)                                 \
+      name(const X* __restrict__ x, const W* __restrict__ w, const Bias* __restrict__ bias, \
            Y* __restrict__ y, const __grid_constant__ Params p)
 
 DEVICE Value bias_at(const Bias* bias, i64 offset) {

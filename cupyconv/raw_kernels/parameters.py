@@ -1,7 +1,7 @@
 """Builds launches: the types that a kernel is compiled for, and the record that it is passed.
 
-A kernel's `Params`, after its scalars, is nothing but 64-bit integers. Each function here that returns a list gives
-the fields of the like-named struct in geometry.cuh, in order.
+After its scalars, a kernel's `Params` is nothing but 64-bit integers. Each function here that
+returns a list gives the fields of the like-named struct in geometry.cuh, in order.
 """
 
 from __future__ import annotations
@@ -36,7 +36,9 @@ def ceil_div(a: Any, b: Any) -> Any:
 
 def c_type(dtype: np.dtype[Any]) -> str:
     """The name that numbers.cuh has for a type. A bool is a byte that holds 0 or 1."""
-    return _FLOAT_TYPES.get(dtype.char) or f"{'i' if dtype.kind == 'i' else 'u'}{8 * dtype.itemsize}"
+    return (
+        _FLOAT_TYPES.get(dtype.char) or f"{'i' if dtype.kind == 'i' else 'u'}{8 * dtype.itemsize}"
+    )
 
 
 def divisor(value: int) -> list[int]:
@@ -66,7 +68,13 @@ def boundary(c: Correlation) -> int:
 def _fits_32_bits(c: Correlation) -> bool:
     """Whether every count and coordinate does, even in a tile that overhangs the array."""
     reaches = [
-        max(a.inputs, abs(a.before), a.up**2, (a.outputs + 1024 * max(a.up, a.dilation)) * a.stride, (a.taps + a.up) * a.dilation)
+        max(
+            a.inputs,
+            abs(a.before),
+            a.up**2,
+            (a.outputs + 1024 * max(a.up, a.dilation)) * a.stride,
+            (a.taps + a.up) * a.dilation,
+        )
         for a in c.axes
     ]
     return max(c.batch, c.channels, *reaches) < NARROW_LIMIT // 4

@@ -15,7 +15,8 @@ DEVICE unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
-// Hides how a value came about, so that the compiler keeps it and does not derive it again and again.
+// Hides how a value came about, so that the compiler keeps it and does not derive it again and
+// again.
 DEVICE long long opaque(long long value) {
   asm("" : "+l"(value));
   return value;
@@ -29,8 +30,10 @@ DEVICE T* global_pointer(long long address) {
 // Loads BYTES read-only bytes into whole words if `present`, and otherwise zeroes them. Unlike an
 // `if`, it leaves the compiler one straight run of loads. A miss brings the whole line into L2.
 #define LOAD_IF(instruction, flag, ...)                                                           \
-  asm volatile("{.reg .pred p; setp.ne.s32 p, " flag ", 0; @p ld.global.nc.L2::128B." instruction ";}" \
-               : __VA_ARGS__ : "r"(int(present)), "l"(address))
+  asm volatile("{.reg .pred p; setp.ne.s32 p, " flag ", 0; @p ld.global.nc.L2::128B." instruction \
+               ";}"                                                                               \
+               : __VA_ARGS__                                                                      \
+               : "r"(int(present)), "l"(address))
 template <int BYTES>
 DEVICE void load_if(bool present, long long address, unsigned* to) {
   for (int i = 0; 4 * i < BYTES; ++i) to[i] = 0;
@@ -38,7 +41,8 @@ DEVICE void load_if(bool present, long long address, unsigned* to) {
   else if constexpr (BYTES == 2) LOAD_IF("u16 %0, [%2]", "%1", "+r"(to[0]));
   else if constexpr (BYTES == 4) LOAD_IF("u32 %0, [%2]", "%1", "+r"(to[0]));
   else if constexpr (BYTES == 8) LOAD_IF("v2.u32 {%0,%1}, [%3]", "%2", "+r"(to[0]), "+r"(to[1]));
-  else LOAD_IF("v4.u32 {%0,%1,%2,%3}, [%5]", "%4", "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]));
+  else
+    LOAD_IF("v4.u32 {%0,%1,%2,%3}, [%5]", "%4", "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]));
 }
 #undef LOAD_IF
 
@@ -81,7 +85,8 @@ DEVICE float subtract_unflushed(float a, float b) {
 
 // sm_80. Starts a 16-byte copy to shared memory; wait_for_copies() ends the thread's copies.
 DEVICE void copy_async(void* shared, const void* global) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global)
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+               "l"(global)
                : "memory");
 }
 
@@ -93,28 +98,34 @@ DEVICE void load_matrices(unsigned* to, unsigned address) {
   static_assert(COUNT == 2 || COUNT == 4);
   if constexpr (COUNT == 4 && TRANSPOSE)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address));
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address));
   else if constexpr (COUNT == 4)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address));
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address));
   else if constexpr (TRANSPOSE)
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];"
-                 : "=r"(to[0]), "=r"(to[1]) : "r"(address));
+                 : "=r"(to[0]), "=r"(to[1])
+                 : "r"(address));
   else
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
-                 : "=r"(to[0]), "=r"(to[1]) : "r"(address));
+                 : "=r"(to[0]), "=r"(to[1])
+                 : "r"(address));
 }
 
 // d += a * b on a 16x8 tile, in the fragment layouts of the PTX manual.
-#define MMA_16X8(name, instruction, Sum, sum, Operand, operand)                                  \
-  DEVICE void name(Sum* d, const Operand* a, const Operand* b) {                                 \
-    asm(instruction " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                     \
-        : sum(d[0]), sum(d[1]), sum(d[2]), sum(d[3])                                             \
-        : operand(a[0]), operand(a[1]), operand(a[2]), operand(a[3]), operand(b[0]), operand(b[1])); \
+#define MMA_16X8(name, instruction, Sum, sum, Operand, operand)                      \
+  DEVICE void name(Sum* d, const Operand* a, const Operand* b) {                     \
+    asm(instruction " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"         \
+        : sum(d[0]), sum(d[1]), sum(d[2]), sum(d[3])                                 \
+        : operand(a[0]), operand(a[1]), operand(a[2]), operand(a[3]), operand(b[0]), \
+          operand(b[1]));                                                            \
   }
 // sm_80
 MMA_16X8(mma_f16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", float, "+f", unsigned, "r")
-MMA_16X8(mma_bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32", float, "+f", unsigned, "r")
+MMA_16X8(mma_bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32", float, "+f", unsigned,
+         "r")
 MMA_16X8(mma_tf32, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32", float, "+f", unsigned, "r")
 // sm_90
 MMA_16X8(mma_f64, "mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64", double, "+d", double, "d")
@@ -122,14 +133,17 @@ MMA_16X8(mma_f64, "mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64", double, "+
 
 // sm_75
 DEVICE void mma_f16_k8(float* d, unsigned a0, unsigned a1, unsigned b) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a0), "r"(a1), "r"(b));
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a0), "r"(a1), "r"(b));
 }
 
 // sm_80
 DEVICE void mma_f64_m8k4(double* d, double a, double b) {
   asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
-      : "+d"(d[0]), "+d"(d[1]) : "d"(a), "d"(b));
+      : "+d"(d[0]), "+d"(d[1])
+      : "d"(a), "d"(b));
 }
 
 #endif

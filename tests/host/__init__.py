@@ -1,4 +1,4 @@
-"""A stand-in for the GPU side of cupyconv.runtime, which runs the real plans and kernels with g++."""
+"""Stands in for the GPU side of cupyconv.runtime, and runs the real plans and kernels with g++."""
 
 import contextlib
 import ctypes
@@ -18,6 +18,12 @@ from cupyconv.candidate import Card
 
 HEADER = Path(__file__).with_name("cuda_on_host.h")
 BUILDS = Path(__file__).parents[2] / "build" / "host-kernels"
+FLAGS = [
+    *["-O1", "-march=native", "-shared", "-fPIC", "-w", "-fno-strict-aliasing"],
+    "-fno-gnu-unique",  # each library keeps its own shared memory
+    *["-U_FORTIFY_SOURCE", "-fcf-protection=none"],  # lets longjmp change stacks
+    *["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"],  # as a GPU would fault
+]
 GUARD = 4096  # bytes around each array, all ones: NaN if read, and checked after every launch
 
 CARDS = {
@@ -56,14 +62,13 @@ def signature(array):
 def load(kernel, device):
     code, options = runtime.source(kernel)
     code = f"{HEADER.read_text()}\n{code}\nHOST_ENTRY({kernel.name})\n"
-    library = BUILDS / f"{hashlib.sha256(repr((code, options)).encode()).hexdigest()[:32]}.so"
+    library = (
+        BUILDS / f"{hashlib.sha256(repr((code, options, FLAGS)).encode()).hexdigest()[:32]}.so"
+    )
     if not library.exists():
         BUILDS.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=BUILDS) as folder:
-            # Fortified longjmp refuses to change stacks. A misaligned access faults on a GPU too.
-            flags = "-O1 -march=native -shared -fPIC -w -fno-strict-aliasing -fno-gnu-unique -U_FORTIFY_SOURCE"
-            flags += " -fcf-protection=none -fsanitize=alignment -fsanitize-undefined-trap-on-error"
-            command = ["g++", *flags.split(), *options, "-x", "c++", "-", "-o", f"{folder}/k.so"]
+            command = ["g++", *FLAGS, *options, "-x", "c++", "-", "-o", f"{folder}/k.so"]
             subprocess.run(command, input=code, text=True, check=True)
             os.replace(f"{folder}/k.so", library)
     entry = ctypes.PyDLL(str(library)).launch  # keeps the GIL: the fibres are global
@@ -75,7 +80,9 @@ def load(kernel, device):
         failure = entry(grid[0], block[0], shared, addresses)
         assert failure is None, f"{kernel.name}: {failure.decode()}"
         for memory in list(_guarded.values()):
-            assert min(memory[:GUARD].min(), memory[-GUARD:].min()) == 0xFF, f"{kernel.name} overran"
+            assert min(memory[:GUARD].min(), memory[-GUARD:].min()) == 0xFF, (
+                f"{kernel.name} overran"
+            )
 
     return launch
 

@@ -16,13 +16,25 @@
 #define __launch_bounds__(...)
 #define __shared__ static
 
-static struct { unsigned x; } threadIdx, blockIdx;
+static struct {
+  unsigned x;
+} threadIdx, blockIdx;
 
 namespace host {
 constexpr int MAX_THREADS = 256, MAX_COPIES = 512, STACK_BYTES = 1 << 16;
-struct Copy { void* to; const void* from; };
-struct Fibre { jmp_buf state; int block_barriers, warp_barriers, copy_count; Copy copies[MAX_COPIES]; };
-struct Lane { alignas(8) char a[32], b[16]; void* sums; };  // what a lane shows its warp
+struct Copy {
+  void* to;
+  const void* from;
+};
+struct Fibre {
+  jmp_buf state;
+  int block_barriers, warp_barriers, copy_count;
+  Copy copies[MAX_COPIES];
+};
+struct Lane {
+  alignas(8) char a[32], b[16];
+  void* sums;
+};  // what a lane shows its warp
 
 static Fibre fibres[MAX_THREADS];
 static Lane lanes[MAX_THREADS];
@@ -38,7 +50,8 @@ static void switch_to(int thread) {
   if (!_setjmp(fibres[threadIdx.x].state)) threadIdx.x = thread, _longjmp(fibres[thread].state, 1);
 }
 
-// Lanes arrive in order, so the last one runs the warp's instruction for all, and resumes the first.
+// Lanes arrive in order, so the last one runs the warp's instruction for all, and resumes the
+// first.
 template <class Instruction>
 static void with_whole_warp(Instruction instruction) {
   int me = threadIdx.x, first = me & ~31, count = ++fibres[me].warp_barriers;
@@ -77,10 +90,12 @@ static const char* launch(void (*entry)(), unsigned blocks, int thread_count, in
   }
   for (blockIdx.x = 0; blockIdx.x < blocks && !failure; ++blockIdx.x) {
     memset(shared, 0xff, shared_bytes + 1024);
-    for (int t = 0; t < threads; ++t) fibres[t].block_barriers = fibres[t].warp_barriers = fibres[t].copy_count = 0;
+    for (int t = 0; t < threads; ++t)
+      fibres[t].block_barriers = fibres[t].warp_barriers = fibres[t].copy_count = 0;
     if (!_setjmp(launcher)) threadIdx.x = 0, _longjmp(fibres[0].state, 1);
     for (int t = 0; t < threads && !failure; ++t)
-      if (fibres[t].block_barriers != fibres[0].block_barriers) failure = "threads missed a barrier";
+      if (fibres[t].block_barriers != fibres[0].block_barriers)
+        failure = "threads missed a barrier";
     for (int i = 0; i < 1024; ++i)
       if (shared[shared_bytes + i] != char(0xff)) failure = "a write past the end of shared memory";
   }
@@ -89,7 +104,9 @@ static const char* launch(void (*entry)(), unsigned blocks, int thread_count, in
 }
 
 template <class To, class From>
-static To bits_as(From from) { return __builtin_bit_cast(To, from); }
+static To bits_as(From from) {
+  return __builtin_bit_cast(To, from);
+}
 
 // D += A * B for the warp. `read(words, i)` gives the i-th of the PER_WORD values in each word.
 // Real tensor cores truncate their float32 sums, and so does this.
@@ -104,14 +121,17 @@ static void mma(Sum* d, const Word* a, const Word* b, Read read) {
       Word a[4], b[2];
       memcpy(a, warp[lane].a, sizeof a), memcpy(b, warp[lane].b, sizeof b);
       for (int i = 0; i < PER_WORD; ++i) {
-        for (int r = 0; r < 4; ++r) left[lane / 4 + r % 2 * 8][(lane % 4 + r / 2 * 4) * PER_WORD + i] = read(a[r], i);
-        for (int r = 0; r < 2; ++r) right[(lane % 4 + r * 4) * PER_WORD + i][lane / 4] = read(b[r], i);
+        for (int r = 0; r < 4; ++r)
+          left[lane / 4 + r % 2 * 8][(lane % 4 + r / 2 * 4) * PER_WORD + i] = read(a[r], i);
+        for (int r = 0; r < 2; ++r)
+          right[(lane % 4 + r * 4) * PER_WORD + i][lane / 4] = read(b[r], i);
       }
     }
     for (int row = 0; row < 16; ++row) {
       double products[8] = {};
       for (int k = 0; k < K; ++k)
-        for (int column = 0; column < 8; ++column) products[column] += left[row][k] * right[k][column];
+        for (int column = 0; column < 8; ++column)
+          products[column] += left[row][k] * right[k][column];
       for (int column = 0; column < 8; ++column) {
         Sum& sum = static_cast<Sum*>(warp[row % 8 * 4 + column / 2].sums)[row / 8 * 2 + column % 2];
         unsigned long long kept = sizeof(Sum) == 4 ? ~0ull << 29 : ~0ull;
@@ -132,7 +152,8 @@ static T __shfl_sync(unsigned, T value, int source) {
   host::Lane& me = host::lanes[threadIdx.x];
   memcpy(me.a, &value, sizeof value), memcpy(me.b, &source, sizeof source), me.sums = &value;
   host::with_whole_warp([](host::Lane* warp) {
-    for (int lane = 0; lane < 32; ++lane) memcpy(warp[lane].sums, warp[int(warp[lane].b[0])].a, sizeof(T));
+    for (int lane = 0; lane < 32; ++lane)
+      memcpy(warp[lane].sums, warp[int(warp[lane].b[0])].a, sizeof(T));
   });
   return value;
 }
@@ -153,9 +174,14 @@ inline unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
 }
 
 inline char* dynamic_shared() { return host::shared; }
-inline unsigned shared_address(const void* pointer) { return static_cast<const char*>(pointer) - host::shared; }
+inline unsigned shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - host::shared;
+}
 inline long long opaque(long long value) { return value; }
-template <class T> T* global_pointer(long long address) { return reinterpret_cast<T*>(address); }
+template <class T>
+T* global_pointer(long long address) {
+  return reinterpret_cast<T*>(address);
+}
 template <int BYTES>
 static void load_if(bool present, long long address, unsigned* to) {
   memset(to, 0, (BYTES + 3) / 4 * 4);
@@ -163,7 +189,9 @@ static void load_if(bool present, long long address, unsigned* to) {
   if (present) memcpy(to, global_pointer<void>(address), BYTES);
 }
 inline float half_to_float(unsigned short bits) { return host::bits_as<_Float16>(bits); }
-inline unsigned short float_to_half(float value) { return host::bits_as<unsigned short>(_Float16(value)); }
+inline unsigned short float_to_half(float value) {
+  return host::bits_as<unsigned short>(_Float16(value));
+}
 inline float subtract_unflushed(float a, float b) { return a - b; }
 
 // To nearest, ties to even, dropping the lowest `dropped` bits.
@@ -173,17 +201,21 @@ inline unsigned round_bits(float value, int dropped) {
   return bits >> dropped << dropped;
 }
 inline unsigned round_to_tf32(float value) { return round_bits(value, 13); }
-inline unsigned pack_bfloats(float low, float high) { return round_bits(low, 16) >> 16 | round_bits(high, 16); }
+inline unsigned pack_bfloats(float low, float high) {
+  return round_bits(low, 16) >> 16 | round_bits(high, 16);
+}
 
 static void copy_async(void* shared, const void* global) {
   host::Fibre& me = host::fibres[threadIdx.x];
-  if (me.copy_count == host::MAX_COPIES || size_t(global) % 16) host::fail("a bad asynchronous copy");
+  if (me.copy_count == host::MAX_COPIES || size_t(global) % 16)
+    host::fail("a bad asynchronous copy");
   me.copies[me.copy_count++] = {host::shared_unit(shared_address(shared)), global};
 }
 
 static void wait_for_copies() {
   host::Fibre& me = host::fibres[threadIdx.x];
-  for (; me.copy_count > 0; --me.copy_count) memcpy(me.copies[me.copy_count - 1].to, me.copies[me.copy_count - 1].from, 16);
+  for (; me.copy_count > 0; --me.copy_count)
+    memcpy(me.copies[me.copy_count - 1].to, me.copies[me.copy_count - 1].from, 16);
 }
 
 template <int COUNT, bool TRANSPOSE>
@@ -196,7 +228,8 @@ static void load_matrices(unsigned* to, unsigned address) {
       for (int cell = 0; cell < 2 * COUNT; ++cell) {
         int major = lane / 4, minor = lane % 4 * 2 + cell % 2;
         const char* row = warp[cell / 2 * 8 + (TRANSPOSE ? minor : major)].a;
-        memcpy(static_cast<char*>(warp[lane].sums) + 2 * cell, row + 2 * (TRANSPOSE ? major : minor), 2);
+        memcpy(static_cast<char*>(warp[lane].sums) + 2 * cell,
+               row + 2 * (TRANSPOSE ? major : minor), 2);
       }
   });
 }
@@ -226,12 +259,12 @@ static void mma_f64_m8k4(double* d, double a0, double b0) {
 }
 
 // Follows the kernel's source. `args` holds four array addresses, then that of the record.
-#define HOST_ENTRY(name)                                                                           \
-  extern "C" const char* launch(unsigned blocks, int threads, int shared_bytes, void** args) {     \
-    static Params p;                                                                               \
-    memcpy(&p, args[4], sizeof p);                                                                 \
-    static void** a;                                                                               \
-    a = args;                                                                                      \
-    auto entry = [] { name((X*)a[0], (W*)a[1], (Bias*)a[2], (Y*)a[3], p); }; \
-    return host::launch(entry, blocks, threads, shared_bytes);                                     \
+#define HOST_ENTRY(name)                                                                       \
+  extern "C" const char* launch(unsigned blocks, int threads, int shared_bytes, void** args) { \
+    static Params p;                                                                           \
+    memcpy(&p, args[4], sizeof p);                                                             \
+    static void** a;                                                                           \
+    a = args;                                                                                  \
+    auto entry = [] { name((X*)a[0], (W*)a[1], (Bias*)a[2], (Y*)a[3], p); };                   \
+    return host::launch(entry, blocks, threads, shared_bytes);                                 \
   }

@@ -27,8 +27,8 @@ def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
     c = replace(c, axes=(Axis(),) * (3 - len(c.axes)) + c.axes)
     if max(c.channels * c.taps, c.filters) >= MAX_COUNT:
         raise UnsupportedError("takes fewer than 2**30 filters, and weights in each")
-    planner = weight_gradient if c.weight_gradient else correlate
-    found = planner.candidates(c, card, format_for(c, card), count)
+    plan = weight_gradient.candidates if c.weight_gradient else correlate.candidates
+    found = plan(c, card, format_for(c, card), count)
     if not found:
         raise UnsupportedError("would need too many blocks for this shape")
     return found

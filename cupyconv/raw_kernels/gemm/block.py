@@ -1,4 +1,4 @@
-"""The planner's side of block.cuh: the shape of a block, and how its registers and memory are spent."""
+"""The planner's side of block.cuh: a block's shape, registers and shared memory."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from cupyconv.raw_kernels.parameters import Constants, ceil_div
 
 RESERVED_BYTES = 1024  # CUDA's own share of each block's shared memory, from sm_80 on
 MOST_MERGED = 2  # output phases in one tile
-LOOP_REGISTERS = 52  # addresses, counters and gathered fragments
+LEAST_L1 = 28 << 10
 
 
 class Shape(NamedTuple):
@@ -26,12 +26,18 @@ class Shape(NamedTuple):
     resident: int  # blocks on a multiprocessor
 
 
-class Tables(NamedTuple):
-    """The entries in a kernel's static tables."""
+class Tier(NamedTuple):
+    """How a kernel spends a multiprocessor's shared memory.
 
-    patch: int
-    steps: int  # in the weight gradient, positions
+    What it leaves unused becomes L1, of which every load in flight holds a line. On the H100,
+    leaving 32 or 64 KiB gains up to 20%.
+    """
+
+    unused: int
+    patch_table: int  # entries
+    step_table: int  # in the weight gradient, one entry for each position
     bytes_per_step: int
+    skew: int = 0  # slices lie this many cells more than a multiple of the banks apart
 
 
 class Block(NamedTuple):
@@ -59,17 +65,15 @@ class Block(NamedTuple):
     def threads(self) -> Any:
         return 32 * self.row_warps * self.column_warps
 
-    def suits(self, rows: int) -> bool:
-        """Whether the block is worth costing: over half full, and not tiny beside the problem."""
-        return bool(self.rows < 2 * rows or self.rows == 16) and bool(self.rows > 16 or rows < 64)
-
     def spare_registers(self, fmt: Format, column_tiles: Any) -> Any:
-        """What a thread has left for loads in flight, beside the main loop's sums and fragments."""
+        """What a thread has left beside the main loop's sums and its left fragments."""
         registers = np.minimum(65536 // (self.threads * self.resident), 255)
         per_row_tile = 4 * (column_tiles * fmt.registers_per_sum + fmt.planes)
-        return registers - self.row_tiles * per_row_tile - LOOP_REGISTERS
+        return registers - self.row_tiles * per_row_tile
 
-    def constants(self, fmt: Format, column_tiles: int, steps: int, stages: int, ragged: bool) -> Constants:
+    def constants(
+        self, fmt: Format, column_tiles: int, steps: int, stages: int, ragged: bool
+    ) -> Constants:
         """What both kernels compile in, for `stages` stages of `steps` steps; fewer if `ragged`."""
         # Longer chains would lose accuracy, and a remainder runs slower than a whole chain.
         chain = min(fmt.chains, key=lambda length: ceil_div(steps, length) + steps % length / 4)
@@ -92,27 +96,35 @@ class Block(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def fitting(
-    shape: Shape, fmt: Format, card: Card, tables: tuple[Tables, ...], skew: int
+def suitable(
+    shapes: tuple[Shape, ...], tiers: tuple[Tier, ...], fmt: Format, card: Card, filters: int
 ) -> tuple[Block, ...]:
-    """The shape with all of the card's shared memory, then with 32 KiB less for each further table.
+    """The blocks worth costing: over half full and not tiny beside the problem, if any fit."""
+    if card.shared_per_multiprocessor < 164 << 10:
+        tiers = (tiers[0]._replace(unused=0),)
+    blocks = [
+        block for shape in shapes for tier in tiers if (block := _fit(shape, tier, fmt, card))
+    ]
+    rows = filters * fmt.parts
+    likely = [b for b in blocks if (rows < 64 if b.rows == 16 else b.rows < 2 * rows)]
+    return tuple(likely or blocks)
 
-    Every load in flight holds a line of L1, so leaving it more room is often faster: by up to 20%
-    on the H100. Slices lie `skew` cells more than a multiple of the banks apart.
-    """
-    whole = card.shared_per_multiprocessor
-    found = []
-    for tier, table in enumerate(tables if whole >= 164 << 10 else tables[:1]):
-        shared = whole - (tier << 15)
-        static = RESERVED_BYTES + 8 * table.patch + table.bytes_per_step * table.steps
-        for resident in range(shape.resident, 0 if tier == 0 else shape.resident - 1, -1):
-            cells = ((shared // resident - static) // fmt.cell_bytes - skew) // 8 * 8 + skew
-            block = Block(*shape[:4], resident, cells, table.patch, table.steps, whole + (28 << 10) - shared)
-            epilogue = block.rows * (block.columns + 9) * fmt.sum_bytes + (8 * MOST_MERGED + 4) * block.columns
-            if cells * fmt.cell_bytes >= epilogue:
-                found.append(block)
-                break
-    return tuple(found)
+
+def _fit(shape: Shape, tier: Tier, fmt: Format, card: Card) -> Block | None:
+    """The shape with as many of its resident blocks as have room for their epilogues."""
+    shared = card.shared_per_multiprocessor - tier.unused
+    static = RESERVED_BYTES + 8 * tier.patch_table + tier.bytes_per_step * tier.step_table
+    for resident in range(shape.resident, 0, -1):
+        cells = ((shared // resident - static) // fmt.cell_bytes - tier.skew) // 8 * 8 + tier.skew
+        block = Block(
+            *shape[:4], resident, cells, tier.patch_table, tier.step_table, LEAST_L1 + tier.unused
+        )
+        epilogue = (
+            block.rows * (block.columns + 9) * fmt.sum_bytes + (8 * MOST_MERGED + 4) * block.columns
+        )
+        if cells * fmt.cell_bytes >= epilogue:
+            return block
+    return None
 
 
 class Operand(NamedTuple):
@@ -130,7 +142,9 @@ class Operand(NamedTuple):
     @property
     def vectors(self) -> bool:
         view = self.view
-        step = math.gcd(self.format.chunk, view.outer, view.group, *self.strides) * view.dtype.itemsize
+        step = (
+            math.gcd(self.format.chunk, view.outer, view.group, *self.strides) * view.dtype.itemsize
+        )
         return view.channel == 1 and step % 16 == view.misalignment == 0 and not self.ragged
 
     @property

@@ -31,15 +31,18 @@ struct Tables {
 static_assert(STEP_TABLE <= THREADS && THREADS % ROWS == 0);
 
 // Fills the tables for a box, and returns how many of its taps reach this tile.
-DEVICE int open_box(const Params& p, const Index (&first_output)[4], int index, i64* patch, Steps& steps) {
+DEVICE int open_box(const Params& p, const Index (&first_output)[4], int index, i64* patch,
+                    Steps& steps) {
   const Tiling& tiling = p.tiling;
   Taps taps[3];
-  for (int a = 0; a < 3; ++a) taps[a] = taps_of<UPSAMPLED>(tiling.axis[a].axis, first_output[a + 1]);
+  for (int a = 0; a < 3; ++a)
+    taps[a] = taps_of<UPSAMPLED>(tiling.axis[a].axis, first_output[a + 1]);
   Box box(tiling, taps, index);
   if (box.taps() == 0) return 0;
   Index origin[4] = {first_output[0]};
   for (int a = 0; a < 3; ++a) origin[a + 1] = taps[a].input + box.reach[a];
-  locate<HAS_RUNS, EXTENDED>(tiling.input, origin, tiling.boundary, p.chunks_per_stage, patch, THREADS / 2);
+  locate<HAS_RUNS, EXTENDED>(tiling.input, origin, tiling.boundary, p.chunks_per_stage, patch,
+                             THREADS / 2);
   int step = threadIdx.x, chunk = step;
   if (step < p.chunks_per_stage * box.taps()) {
     Box::Tap tap = box.take_tap(tiling, chunk);
@@ -56,13 +59,16 @@ DEVICE void copy_filters(const Unit* packed, const int* filter_of_step, int step
   i64 source = opaque(i64(packed + threadIdx.x % ROWS));
   Unit* cell = shared_cells() + threadIdx.x;
 #pragma unroll 1
-  for (int first = threadIdx.x / ROWS; first < steps; first += BATCH * AT_ONCE, cell += BATCH * THREADS) {
+  for (int first = threadIdx.x / ROWS; first < steps;
+       first += BATCH * AT_ONCE, cell += BATCH * THREADS) {
     u32 filters[BATCH];
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) filters[i] = filter_of_step[smaller(first + i * AT_ONCE, steps - 1)];
+    for (int i = 0; i < BATCH; ++i)
+      filters[i] = filter_of_step[smaller(first + i * AT_ONCE, steps - 1)];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      const Unit* from = global_pointer<const Unit>(source + u64(filters[i]) * (PACKED_STEP * sizeof(Unit)));
+      const Unit* from =
+          global_pointer<const Unit>(source + u64(filters[i]) * (PACKED_STEP * sizeof(Unit)));
 #pragma unroll
       for (int slice = 0; slice < SLICES; ++slice) {
         Unit* to = cell + i * THREADS + slice * SLICE_PITCH;
@@ -84,7 +90,8 @@ DEVICE void aim_fragments(Loop& loop, const Params& p) {
 #pragma unroll
   for (int pair = 0; pair < Loop::PAIRS; ++pair) {
     int position = first_column_of_warp() + 16 * pair + 8 * (matrix / 2) + row;
-    loop.right[pair] = Loop::address(matrix % 2, p.patch_cell + cell_of_position(p.tiling, position, limit));
+    loop.right[pair] =
+        Loop::address(matrix % 2, p.patch_cell + cell_of_position(p.tiling, position, limit));
   }
 }
 
@@ -110,8 +117,9 @@ KERNEL(gemm_correlate, THREADS, BLOCKS_PER_SM) {
   aim_fragments(loop, p);
 
   int chunks = p.chunks_per_stage, all_chunks = (p.channels + CHUNK - 1) / CHUNK;
-  const Unit* packed = reinterpret_cast<const Unit*>(w) +
-                       i64(group * p.row_blocks.value + row_block) * all_chunks * p.taps * PACKED_STEP;
+  const Unit* packed =
+      reinterpret_cast<const Unit*>(w) +
+      i64(group * p.row_blocks.value + row_block) * all_chunks * p.taps * PACKED_STEP;
   Stager<X, X_DEPTH, X_ROUNDS, X_VECTOR, X_RAGGED> input(tiling.input, tables.patch);
   int stage = split * p.stages_per_split, end = smaller<int>(p.stages, stage + p.stages_per_split);
   int box = stage, part = take(box, p.stages_per_box);
@@ -130,7 +138,8 @@ KERNEL(gemm_correlate, THREADS, BLOCKS_PER_SM) {
       if (X_ROUNDS) __syncthreads();  // all rounds have read the patch table
       table ^= 1;
 #pragma unroll 1
-      while (stage < end && (box_taps = open_box(p, first_output, box, tables.patch, tables.steps[table])) == 0)
+      while (stage < end &&
+             (box_taps = open_box(p, first_output, box, tables.patch, tables.steps[table])) == 0)
         stage += p.stages_per_box.value - part, box += 1, part = 0;
     }
     if constexpr (ARCH >= 80) wait_for_copies();
@@ -138,7 +147,8 @@ KERNEL(gemm_correlate, THREADS, BLOCKS_PER_SM) {
 
     chunk = part * chunks;
     if (stage < end)
-      input.start(x + p.x.at(0, group, chunk * CHUNK), smaller<int>(chunks * CHUNK, p.channels - chunk * CHUNK));
+      input.start(x + p.x.at(0, group, chunk * CHUNK),
+                  smaller<int>(chunks * CHUNK, p.channels - chunk * CHUNK));
     loop.run(steps, offsets);
     __syncthreads();  // the stage and the tables may be overwritten
     if (stage >= end) break;
@@ -152,10 +162,13 @@ KERNEL(gemm_correlate, THREADS, BLOCKS_PER_SM) {
     int rest = position;
     i64 offset = offset_of<0, 3, false, false>(tiling.output, first_output, CONSTANT, rest);
     for (int phase = 0; phase < MERGED_PHASES; ++phase)
-      epilogue().offsets[position * MERGED_PHASES + phase] = offset + phase * p.phase_stride * i64(sizeof(Y));
+      epilogue().offsets[position * MERGED_PHASES + phase] =
+          offset + phase * p.phase_stride * i64(sizeof(Y));
   }
-  int filter = row_block * FILTERS, filters = smaller(FILTERS, int(p.filters) / MERGED_PHASES - filter);
-  if (threadIdx.x < filters) epilogue().bias[threadIdx.x] = bias_at(bias, p.bias.at(0, group, filter + threadIdx.x));
+  int filter = row_block * FILTERS;
+  int filters = smaller(FILTERS, int(p.filters) / MERGED_PHASES - filter);
+  if (threadIdx.x < filters)
+    epilogue().bias[threadIdx.x] = bias_at(bias, p.bias.at(0, group, filter + threadIdx.x));
   __syncthreads();
   Y* corner = y + p.y.at(0, group, filter) + split * p.split_stride;
   write_tile(corner, p.scalars, filters, p.y.channel, positions * MERGED_PHASES, p.writes_vectors,

@@ -12,18 +12,31 @@ from cupyconv.candidate import SCRATCH, Candidate, Card, Launch
 from cupyconv.lowering import Correlation, View, no_bias
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.gemm import cost, tiling
-from cupyconv.raw_kernels.gemm.block import MOST_MERGED, Block, Operand, Shape, Tables, fitting
+from cupyconv.raw_kernels.gemm.block import MOST_MERGED, Block, Operand, Shape, Tier, suitable
 from cupyconv.raw_kernels.gemm.formats import Format
 from cupyconv.raw_kernels.gemm.search import Cuts, Many
 from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
 
 PACK_THREADS = 128
+LOOP_REGISTERS = 52  # addresses, counters and gathered fragments; with fewer, loads in flight spill
 # The small tables let a whole 3 x 3 x 3 filter fit the second tier of shared memory.
-TABLES = (Tables(640, 128, 16), Tables(192, 32, 16), Tables(640, 128, 16))
+TIERS = (Tier(0, 640, 128, 16), Tier(32 << 10, 192, 32, 16))
 # By the registers that a sum takes.
 SHAPES = {
-    2: (Shape(2, 8, 1, 4, 2), Shape(2, 8, 2, 2, 2), Shape(2, 4, 1, 4, 3), Shape(1, 16, 1, 4, 2), Shape(1, 8, 1, 4, 3)),
-    1: (Shape(4, 8, 1, 4, 2), Shape(4, 8, 2, 2, 2), Shape(2, 16, 1, 4, 2), Shape(2, 8, 1, 4, 3), Shape(1, 16, 1, 4, 3)),
+    2: (
+        Shape(2, 8, 1, 4, 2),
+        Shape(2, 8, 2, 2, 2),
+        Shape(2, 4, 1, 4, 3),
+        Shape(1, 16, 1, 4, 2),
+        Shape(1, 8, 1, 4, 3),
+    ),
+    1: (
+        Shape(4, 8, 1, 4, 2),
+        Shape(4, 8, 2, 2, 2),
+        Shape(2, 16, 1, 4, 2),
+        Shape(2, 8, 1, 4, 3),
+        Shape(1, 16, 1, 4, 3),
+    ),
 }
 
 
@@ -52,7 +65,11 @@ def merge_phases(c: Correlation) -> Correlation:
     """
     axis = c.axes[2]
     up = axis.up
-    if up != MOST_MERGED or axis.dilation > 1 or math.gcd(axis.taps, axis.outputs, axis.before + 1) % up:
+    if (
+        up != MOST_MERGED
+        or axis.dilation > 1
+        or math.gcd(axis.taps, axis.outputs, axis.before + 1) % up
+    ):
         return c
     last = axis._replace(
         outputs=axis.outputs // up,
@@ -67,18 +84,20 @@ def merge_phases(c: Correlation) -> Correlation:
 
 
 def list_cuts(c: Correlation, card: Card, fmt: Format) -> Cuts:
-    blocks = [b for shape in SHAPES[fmt.registers_per_sum] for b in fitting(shape, fmt, card, TABLES, 0)]
-    cuts = Cuts(c, {b: (b.columns,) for b in blocks if b.suits(c.filters * fmt.parts)})
+    blocks = suitable(SHAPES[fmt.registers_per_sum], TIERS, fmt, card, c.filters)
+    cuts = Cuts(c, {block: (block.columns,) for block in blocks})
     row_blocks = np.ceil(c.filters * fmt.parts / cuts.block.rows)
     few = (cuts.tiles * row_blocks * c.groups < 2**31) & (cuts.boxes * c.channels < 2**31)
-    cuts.keep((_room(cuts) >= 1) & few)
+    cuts.prune((_room(cuts) >= 1) & few)
     return cuts
 
 
 def _room(cuts: Cuts) -> Many:
     """How many chunks a stage could hold."""
     block = cuts.block
-    room = np.minimum(block.cells / (cuts.taps * block.rows + cuts.cells), block.step_table / cuts.taps)
+    room = np.minimum(
+        block.cells / (cuts.taps * block.rows + cuts.cells), block.step_table / cuts.taps
+    )
     chunks: Many = np.floor(np.minimum(room, (block.patch_table - cuts.columns) / cuts.rows))
     return chunks
 
@@ -88,7 +107,11 @@ def _input(c: Correlation, fmt: Format) -> Operand:
 
 
 def _packed_cells(c: Correlation, fmt: Format, rows: Any) -> Any:
-    return ceil_div(c.filters * fmt.parts, rows) * rows * (c.groups * ceil_div(c.channels, fmt.chunk) * c.taps)
+    return (
+        ceil_div(c.filters * fmt.parts, rows)
+        * rows
+        * (c.groups * ceil_div(c.channels, fmt.chunk) * c.taps)
+    )
 
 
 def estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many, Counts]:
@@ -109,7 +132,7 @@ def estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many,
     splits = np.ceil(all_stages / stages)
 
     steps = all_chunks * c.taps / math.prod(axis.up for axis in c.axes) / all_stages  # on average
-    registers = block.spare_registers(fmt, column_tiles)
+    registers = block.spare_registers(fmt, column_tiles) - LOOP_REGISTERS
     x = cost.loads(_input(c, fmt), block, chunks, cuts.rows, cuts.columns, cuts.row_span, registers)
     staging = x._replace(
         instructions=x.instructions + cost.PER_FILTER_CELL * steps * rows / threads,
@@ -117,14 +140,23 @@ def estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many,
     )
     mma = steps * cost.step_cycles(block, fmt, column_tiles, cuts.width, 8, steps)
     tables = cost.PER_TABLE * np.ceil(stages / parts)
-    seconds = cost.seconds(block, card, blocks * splits, stages, mma, staging, tables, rows * cuts.positions)
+    seconds = cost.seconds(
+        block, card, blocks * splits, stages, mma, staging, tables, rows * cuts.positions
+    )
     seconds += cost.finishing_seconds(splits, finish.bytes_per_split(c))
     seconds += finish.LAUNCH_SECONDS + packed_bytes / finish.BYTES_PER_SECOND
     return seconds, Counts(column_tiles, chunks, splits, cuts.tiles, x.depth, x.rounds)
 
 
 def _candidate(
-    c: Correlation, card: Card, fmt: Format, seconds: float, block: Block, tile: tiling.Tile, box: tiling.Box, counts: Counts
+    c: Correlation,
+    card: Card,
+    fmt: Format,
+    seconds: float,
+    block: Block,
+    tile: tiling.Tile,
+    box: tiling.Box,
+    counts: Counts,
 ) -> Candidate:
     packed = View(SCRATCH, c.dtype, 0, 0, 0, 0)
     route = finish.route(c, card, counts.splits, SCRATCH + 1)
@@ -144,7 +176,11 @@ def _candidate(
     params = tiling.parameters_of(c, tile, box)
     params += [*divisor(row_blocks), *divisor(c.groups), *divisor(parts), stages, share]
     params += [c.filters, c.channels, c.taps, counts.chunks, steps * block.rows]
-    params += [route.split_stride, last.y_stride, _writes_vectors(plain, tile[3] * phases, phases, width, route.split_stride)]
+    params += [
+        route.split_stride,
+        last.y_stride,
+        _writes_vectors(plain, tile[3] * phases, phases, width, route.split_stride),
+    ]
     params += [*parameters.view(c.x), *parameters.view(c.y), *parameters.view(c.bias)]
     constants = {
         **block.constants(fmt, counts.column_tiles, steps, share, ragged),
@@ -170,17 +206,34 @@ def _candidate(
     return Candidate("gemm", method, seconds, (pack, launch, *route.launches), scratch)
 
 
-def _writes_vectors(c: Correlation, columns: int, phases: int, width: int, split_stride: int) -> bool:
+def _writes_vectors(
+    c: Correlation, columns: int, phases: int, width: int, split_stride: int
+) -> bool:
     """Whether each `width` positions of a tile are contiguous and aligned in y."""
     *outer, last = c.axes
-    steps = (*parameters.view(c.y), *(axis.y_stride for axis in outer), split_stride, columns, last.outputs)
-    return last.y_stride == 1 and last.up == phases and math.gcd(*steps) % width == c.y.misalignment == 0
+    steps = (
+        *parameters.view(c.y),
+        *(axis.y_stride for axis in outer),
+        split_stride,
+        columns,
+        last.outputs,
+    )
+    return (
+        last.y_stride == 1
+        and last.up == phases
+        and math.gcd(*steps) % width == c.y.misalignment == 0
+    )
 
 
-def _pack(c: Correlation, card: Card, fmt: Format, rows: int, packed: View, phases: int, phase_stride: int) -> Launch:
+def _pack(
+    c: Correlation, card: Card, fmt: Format, rows: int, packed: View, phases: int, phase_stride: int
+) -> Launch:
     cells = _packed_cells(c, fmt, rows)
     params = [cells, c.filters, c.channels]
-    params += [*divisor(ceil_div(c.filters * fmt.parts, rows)), *divisor(ceil_div(c.channels, fmt.chunk))]
+    params += [
+        *divisor(ceil_div(c.filters * fmt.parts, rows)),
+        *divisor(ceil_div(c.channels, fmt.chunk)),
+    ]
     for axis in c.axes:
         params += divisor(axis.taps)
     params += [*parameters.view(c.w), *(axis.w_stride for axis in c.axes), phase_stride]
@@ -193,5 +246,12 @@ def _pack(c: Correlation, card: Card, fmt: Format, rows: int, packed: View, phas
     }
     arrays = (no_bias(c.dtype), c.w, no_bias(c.dtype), packed)
     return parameters.launch(
-        ("gemm/pack.cu", "gemm_pack_filters"), card, c, arrays, constants, params, ceil_div(cells, PACK_THREADS), PACK_THREADS
+        ("gemm/pack.cu", "gemm_pack_filters"),
+        card,
+        c,
+        arrays,
+        constants,
+        params,
+        ceil_div(cells, PACK_THREADS),
+        PACK_THREADS,
     )

@@ -50,7 +50,15 @@ class Loads(NamedTuple):
     bytes: Many
 
 
-def loads(operand: Operand, block: Block, chunks: Any, rows: Many, columns: Many, span: Many, registers: Any) -> Loads:
+def loads(
+    operand: Operand,
+    block: Block,
+    chunks: Any,
+    rows: Many,
+    columns: Many,
+    span: Many,
+    registers: Any,
+) -> Loads:
     """For a patch whose rows hold `columns` cells, spread over `span` elements."""
     fmt, size = operand.format, operand.view.dtype.itemsize
     cells = chunks * rows * columns
@@ -68,7 +76,9 @@ def loads(operand: Operand, block: Block, chunks: Any, rows: Many, columns: Many
     return Loads(depth, rounds, depth * rounds * instructions, lines, volume)
 
 
-def step_cycles(block: Block, fmt: Format, column_tiles: Many, width: Many, run: int, steps: Many) -> Many:
+def step_cycles(
+    block: Block, fmt: Format, column_tiles: Many, width: Many, run: int, steps: Many
+) -> Many:
     """One mma step of four warps. A fragment gathers `run` cells, and a stage has `steps` steps."""
     straddling = (width % run != 0) * np.minimum(run / width, 1)
     gathered = fmt.planes / 2 * column_tiles
@@ -80,11 +90,23 @@ def step_cycles(block: Block, fmt: Format, column_tiles: Many, width: Many, run:
 
 
 def seconds(
-    block: Block, card: Card, blocks: Many, stages: Many, mma: Many, staging: Loads, extra_instructions: Many, sums: Many
+    block: Block,
+    card: Card,
+    blocks: Many,
+    stages: Many,
+    mma: Many,
+    staging: Loads,
+    extra_instructions: Many,
+    sums: Many,
 ) -> Many:
     """The time of a launch. `mma` and `staging` are per stage, and the last two per block."""
     threads, resident = block.threads, block.resident
-    instructions = stages * (staging.instructions + PER_STAGE) + extra_instructions + PER_BLOCK + PER_SUM * sums / threads
+    instructions = (
+        stages * (staging.instructions + PER_STAGE)
+        + extra_instructions
+        + PER_BLOCK
+        + PER_SUM * sums / threads
+    )
     mma = stages * mma * (threads / 128)
     spilled = np.maximum(staging.lines / staging.rounds - block.cache_bytes / 128 / resident, 0)
     waits = STAGE + ROUND * (staging.rounds - 1) + SPILLED_LINE * spilled
@@ -93,7 +115,9 @@ def seconds(
     shared = _soft_maximum(slots, BYTE * stages * staging.bytes)
     queue = np.ceil(blocks / card.multiprocessors)
     waves, rest = np.divmod(queue, resident)
-    cycles = waves * _soft_maximum(path, resident * shared) + (rest > 0) * _soft_maximum(path, rest * shared)
+    cycles = waves * _soft_maximum(path, resident * shared) + (rest > 0) * _soft_maximum(
+        path, rest * shared
+    )
     time: Many = cycles / CLOCK + finish.LAUNCH_SECONDS
     return time
 

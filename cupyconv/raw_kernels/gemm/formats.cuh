@@ -27,8 +27,10 @@ DEVICE void mma_by_shuffles(Real* d, const Real* a, const Real* b) {
   for (int k = 0; k < 4; ++k)
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Real top = __shfl_sync(~0u, a[2 * half], row + k), bottom = __shfl_sync(~0u, a[2 * half + 1], row + k);
-      Real left = __shfl_sync(~0u, b[half], column + k), right = __shfl_sync(~0u, b[half], column + 4 + k);
+      Real top = __shfl_sync(~0u, a[2 * half], row + k),
+           bottom = __shfl_sync(~0u, a[2 * half + 1], row + k);
+      Real left = __shfl_sync(~0u, b[half], column + k),
+           right = __shfl_sync(~0u, b[half], column + 4 + k);
       d[0] += top * left, d[1] += top * right, d[2] += bottom * left, d[3] += bottom * right;
     }
 }
@@ -116,7 +118,8 @@ struct Double {
   template <bool LEFT, bool TRANSPOSED, bool EXTREME>
   static DEVICE void encode(const double (&values)[8], u32 (&words)[2][8]) {
 #pragma unroll
-    for (int c = 0; c < 8; ++c) words[0][c] = __double2loint(values[c]), words[1][c] = __double2hiint(values[c]);
+    for (int c = 0; c < 8; ++c)
+      words[0][c] = __double2loint(values[c]), words[1][c] = __double2hiint(values[c]);
     if (TRANSPOSED) separate_halves(words[0]), separate_halves(words[1]);
   }
 
@@ -144,7 +147,8 @@ struct SixteenBit {
   template <bool LEFT, bool TRANSPOSED, bool EXTREME>
   static DEVICE void encode(const T (&values)[16], u32 (&words)[1][8]) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) words[0][i] = values[2 * i].bits | u32(values[2 * i + 1].bits) << 16;
+    for (int i = 0; i < 8; ++i)
+      words[0][i] = values[2 * i].bits | u32(values[2 * i + 1].bits) << 16;
   }
 
   static DEVICE void multiply(float* d, const u32 (&a)[1][4], const u32 (&b)[1][2]) {
@@ -167,7 +171,9 @@ constexpr int PARTS = is_complex<Value> ? 2 : 1;  // real channels for each chan
 constexpr int CHUNK = Format::CHANNELS / PARTS;   // channels of the arrays in a chunk
 
 // An encoded chunk is stored as SLICES units of 16 bytes, each one row of an ldmatrix.
-struct alignas(16) Unit { u32 words[4]; };
+struct alignas(16) Unit {
+  u32 words[4];
+};
 constexpr int SLICES = 2 * Format::PLANES;
 
 // Puts one channel of the arrays into a chunk.

@@ -43,7 +43,17 @@ DOUBLE = Format("Double", "float64", 8, 2, 32.0, 50, 256, sum_bytes=8)
 HALF = Format("SixteenBit<Half>", "float16", 16, 1, 6.3, 75, 2048)
 BFLOAT = HALF._replace(name="SixteenBit<Bfloat>", label="bfloat16")
 # sm_75 has tensor cores for float16 alone.
-SHUFFLED = Format("OneWordFloat<false>", "float32 without tensor cores", 8, 1, 250.0, 45, 64, (1,), short_chains=True)
+SHUFFLED = Format(
+    "OneWordFloat<false>",
+    "float32 without tensor cores",
+    8,
+    1,
+    250.0,
+    45,
+    64,
+    (1,),
+    short_chains=True,
+)
 
 
 def format_for(c: Correlation, card: Card) -> Format:

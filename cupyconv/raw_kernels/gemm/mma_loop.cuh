@@ -1,8 +1,8 @@
 // The mma.sync main loop, for all three passes. It sees only shared memory: the kernels stage
 // operands and say where each lane's fragments are, and epilogue.cuh takes the sums from there.
 //
-// Tensor cores truncate as they add, so float32 is summed on three levels: CHAIN steps on the tensor
-// cores, those sums in registers, and with LONG_SUM, every RETIRE_STEPS steps, in float64.
+// Tensor cores truncate as they add, so float32 is summed on three levels: CHAIN steps on the
+// tensor cores, those sums in registers, and with LONG_SUM, every RETIRE_STEPS steps, in float64.
 #pragma once
 #include "block.cuh"
 
@@ -35,7 +35,8 @@ struct MmaLoop {
     for (int i = 0; i < ROW_TILES; ++i)
 #pragma unroll
       for (int plane = 0; plane < Format::PLANES; ++plane)
-        load_matrices<4, TRANSPOSED>(a[i][plane], left[i] + index * LEFT_STEP * 16 + plane * PLANE_BYTES);
+        load_matrices<4, TRANSPOSED>(a[i][plane],
+                                     left[i] + index * LEFT_STEP * 16 + plane * PLANE_BYTES);
 #pragma unroll
     for (int pair = 0; pair < PAIRS; ++pair) {
       u32 b[2][Format::PLANES][2];
@@ -56,11 +57,13 @@ struct MmaLoop {
     }
   }
 
-  // Takes LENGTH steps. `offset` is read one step ahead, so that the next steps need not wait for it.
+  // Takes LENGTH steps. `offset` is read one step ahead, so that the next steps need not wait for
+  // it.
   template <int LENGTH>
   DEVICE void take_steps(Sum* into, int& done, int steps, const int* offsets, u32& offset) const {
 #pragma unroll
-    for (int s = 0; s < LENGTH; ++s) step(into, done + s, s == 0 ? offset : offsets[(done + s) * OFFSET_STEP]);
+    for (int s = 0; s < LENGTH; ++s)
+      step(into, done + s, s == 0 ? offset : offsets[(done + s) * OFFSET_STEP]);
     done += LENGTH;
     offset = offsets[smaller(done, steps - 1) * OFFSET_STEP];
   }
@@ -83,7 +86,8 @@ struct MmaLoop {
     int done = 0;
     u32 offset = offsets[0];
 #pragma unroll 1
-    while (done + CHAIN <= steps) chain([&](Sum* into) { take_steps<CHAIN>(into, done, steps, offsets, offset); });
+    while (done + CHAIN <= steps)
+      chain([&](Sum* into) { take_steps<CHAIN>(into, done, steps, offsets, offset); });
     if (TAIL && done < steps)
       chain([&](Sum* into) {
 #pragma unroll 1
@@ -93,16 +97,23 @@ struct MmaLoop {
     if (LONG_SUM && unretired_steps >= RETIRE_STEPS) {
       unretired_steps = 0;
 #pragma unroll
-      for (int i = 0; i < SUMS; ++i) retired[i] = retired[i] + sums[i], sums[i] = 0;
+      for (int i = 0; i < SUMS; i += 4) {
+        double old[4] = {retired[i], retired[i + 1], retired[i + 2],
+                         retired[i + 3]};  // in flight together
+#pragma unroll
+        for (int j = 0; j < 4; ++j) retired[i + j] = old[j] + sums[i + j], sums[i + j] = 0;
+      }
     }
   }
 
   // Writes the warp's sums into the block's row-major tile.
   DEVICE void spill(Sum* tile, int pitch) const {
-    tile += (first_row_of_warp() + lane_id() / 4) * pitch + first_column_of_warp() + lane_id() % 4 * 2;
+    tile +=
+        (first_row_of_warp() + lane_id() / 4) * pitch + first_column_of_warp() + lane_id() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < SUMS; ++i) {
-      int row = i / (4 * COLUMN_TILES) * 16 + i % 4 / 2 * 8, column = i / 4 % COLUMN_TILES * 8 + i % 2;
+      int row = i / (4 * COLUMN_TILES) * 16 + i % 4 / 2 * 8,
+          column = i / 4 % COLUMN_TILES * 8 + i % 2;
       tile[row * pitch + column] = LONG_SUM ? Sum(retired[i] + sums[i]) : sums[i];
     }
   }

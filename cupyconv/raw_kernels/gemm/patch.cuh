@@ -56,14 +56,15 @@ DEVICE i64 offset_of(const Patch& patch, const Index (&origin)[4], int boundary,
 // Fills `table` with the patch's columns, then the rows of `chunks` chunks. Rows and columns start
 // on different warps, and `first_thread` moves both, so that a block's small tables fill at once.
 template <bool RUNS, bool EXTENDS>
-DEVICE void locate(const Patch& patch, const Index (&origin)[4], int boundary, int chunks, i64* table,
-                   int first_thread) {
+DEVICE void locate(const Patch& patch, const Index (&origin)[4], int boundary, int chunks,
+                   i64* table, int first_thread) {
   int thread = (threadIdx.x + THREADS - first_thread) % THREADS;
 #pragma unroll 1
   for (int row = thread; row < chunks * patch.rows; row += THREADS) {
     int chunk = row;
     i64 offset = offset_of<0, 2, RUNS, EXTENDS>(patch, origin, boundary, chunk);
-    table[patch.columns() + row] = exists(offset) ? offset + chunk * CHUNK * patch.channel_stride : NOWHERE;
+    table[patch.columns() + row] =
+        exists(offset) ? offset + chunk * CHUNK * patch.channel_stride : NOWHERE;
   }
 #pragma unroll 1
   for (int column = THREADS - 1 - thread; column < patch.columns(); column += THREADS) {
@@ -106,7 +107,8 @@ class Stager {
   const i64* table;
   i64 array;
   int channels;
-  u32 words[DEPTH][CHUNK / WIDTH][WORDS];  // untouched until they are stored, so nothing waits for them
+  // Untouched until they are stored, so that nothing waits for the loads.
+  u32 words[DEPTH][CHUNK / WIDTH][WORDS];
 
   DEVICE void operands(int i, Operand (&values)[Format::CHANNELS]) const {
 #pragma unroll
@@ -125,17 +127,21 @@ class Stager {
     i64 addresses[DEPTH], stride = VECTOR ? sizeof(T) : patch.channel_stride;
 #pragma unroll
     for (int i = 0; i < DEPTH; ++i) {
-      int cell = smaller(first + i * THREADS, cells() - 1), row = __umulhi(2 * cell, u32(patch.column_reciprocal));
-      addresses[i] = opaque(array + table[cell - row * patch.columns()] + table[patch.columns() + row]);
+      int cell = smaller(first + i * THREADS, cells() - 1);
+      int row = __umulhi(2 * cell, u32(patch.column_reciprocal));
+      addresses[i] =
+          opaque(array + table[cell - row * patch.columns()] + table[patch.columns() + row]);
     }
 #pragma unroll
     for (int i = 0; i < DEPTH; ++i) {
       int cell = first + i * THREADS;
-      int count = RAGGED && cell >= u32(channels) / CHUNK * int(patch.cells) ? u32(channels) % CHUNK : CHUNK;
+      int count = RAGGED && cell >= u32(channels) / CHUNK * int(patch.cells) ? u32(channels) % CHUNK
+                                                                             : CHUNK;
       bool present = cell < cells() && addresses[i] >= 0;
 #pragma unroll
       for (int c = 0; c < CHUNK; c += WIDTH)
-        load_if<WIDTH * sizeof(T)>(present && c < count, addresses[i] + c * stride, words[i][c / WIDTH]);
+        load_if<WIDTH * sizeof(T)>(present && c < count, addresses[i] + c * stride,
+                                   words[i][c / WIDTH]);
     }
   }
 
@@ -165,7 +171,7 @@ class Stager {
       int cell = first + i * THREADS;
       Operand values[Format::CHANNELS];
       operands(i, values);
-      // A single round overhangs the patch's place only with its last cell; the others need no branch.
+      // A single round can overhang the patch only with its last cell, so only that needs a test.
       if ((!ROUNDS && i < DEPTH - 1) || cell < cells())
         store_chunk<LEFT, TRANSPOSED, EXTREME>(values, to + cell, SLICE_PITCH);
     }

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,9 +20,9 @@ from cupyconv.raw_kernels.gemm.tiling import Box, BoxAxis, Tile, lattices
 from cupyconv.raw_kernels.parameters import ceil_div
 
 Many: TypeAlias = NDArray[Any]  # one entry for each cut
-Counts = TypeVar("Counts", bound=tuple[Any, ...])
+Counts = TypeVar("Counts", bound=NamedTuple)
 
-BOX_CAPACITIES = (64, 32, 16, 8, 4, 2, 1)
+BOX_CAPACITIES = (64, 32, 16, 8, 4, 1)
 
 
 def _even(total: int, most: int) -> int:
@@ -35,7 +35,7 @@ def _tiles(batch: int, sizes: tuple[int, ...], capacity: int, multiple: int) -> 
     depth, height, width = sizes
     widths = {min(w, capacity) for w in (8, 16, 32, capacity) if w < 2 * width}
     widths |= {_even(width, min(most, capacity)) for most in (32, capacity)}
-    if depth * height * batch < capacity // 8:
+    if depth * height * batch < capacity // 8:  # so few rows that only wide ones fill a tile
         widths.add(_even(width, capacity // (depth * height * batch)))
     found = set()
     for w in widths:
@@ -57,7 +57,7 @@ def _boxes(filter_axes: tuple[tuple[int, int, int], ...]) -> tuple[list[Box], Ma
     """
     found = set()
     for capacity in BOX_CAPACITIES:
-        for strided_axes in range(4):
+        for strided_axes in range(3):
             box, room = [], capacity
             for a in (2, 1, 0):
                 taps, stride, dilation = filter_axes[a]
@@ -80,7 +80,9 @@ def _block_table(blocks: tuple[Block, ...]) -> Many:
 class Cuts:
     """Every block with every box and every tile of the capacities that it asks for."""
 
-    def __init__(self, c: Correlation, capacities: dict[Block, tuple[int, ...]], multiple: int = 1) -> None:
+    def __init__(
+        self, c: Correlation, capacities: dict[Block, tuple[int, ...]], multiple: int = 1
+    ) -> None:
         axes = lattices(c)
         sizes = tuple(axis.outputs for axis in axes)
         self._blocks = tuple(capacities)
@@ -88,7 +90,9 @@ class Cuts:
         self._tiles: list[Tile] = []
         places = {}
         for wanted in set(capacities.values()):
-            tiles = sorted(set().union(*[_tiles(c.batch, sizes, most, multiple) for most in wanted]))
+            tiles = sorted(
+                set().union(*[_tiles(c.batch, sizes, most, multiple) for most in wanted])
+            )
             places[wanted] = len(self._tiles), len(self._tiles) + len(tiles)
             self._tiles += tiles
 
@@ -108,6 +112,10 @@ class Cuts:
         self._phases, self._stride = math.prod(axis.phases for axis in axes), axes[2].stride
         self._gather()
 
+    def prune(self, feasible: Many) -> None:
+        """Keep the feasible cuts, less those whose box is far smaller than it could be."""
+        self.keep(feasible & (4 * self.taps >= self.taps.max(initial=0, where=feasible)))
+
     def keep(self, wanted: Many) -> None:
         self._pair, self._which_block = self._pair[wanted], self._which_block[wanted]
         self._gather()
@@ -115,13 +123,17 @@ class Cuts:
     def _gather(self) -> None:
         self.block = Block(*_block_table(self._blocks).take(self._which_block, axis=1))
         fields = self._pairs.take(self._pair, axis=1)
-        self.width, self.positions, tiles, self.taps, self.boxes, self.rows, self.columns, run = fields
+        self.width, self.positions, tiles, self.taps, self.boxes, self.rows, self.columns, run = (
+            fields
+        )
         self.tiles = tiles * self._phases
         self.cells = self.rows * self.columns  # of the input patch, for one chunk
         self.row_span = run * self._stride  # the elements from one end of its rows to the other
 
-    def cheapest(self, seconds: Many, counts: Counts, count: int) -> Iterator[tuple[float, Block, Tile, Box, Counts]]:
-        """The best cut of each block, then the next best of each, and so on; with their `counts`."""
+    def cheapest(
+        self, seconds: Many, counts: Counts, count: int
+    ) -> Iterator[tuple[float, Block, Tile, Box, Counts]]:
+        """The best cut of each block, then the next best of each, and so on, with `counts`."""
         if count == 1 and len(seconds):
             order = [seconds.argmin()]
         else:
@@ -134,5 +146,11 @@ class Cuts:
             order.sort(key=ranks.__getitem__)
         for i in order[:count]:
             tile, box = divmod(int(self._pair[i]), len(self._boxes))
-            chosen = type(counts)(*[int(field[i]) for field in counts])
-            yield float(seconds[i]), self._blocks[self._which_block[i]], self._tiles[tile], self._boxes[box], chosen
+            chosen = counts._make([int(field[i]) for field in counts])
+            yield (
+                float(seconds[i]),
+                self._blocks[self._which_block[i]],
+                self._tiles[tile],
+                self._boxes[box],
+                chosen,
+            )

@@ -9,7 +9,7 @@ struct TiledAxis {
   Divisor box_step;  // a box takes every box_step-th of those taps
   Divisor boxes;
   Count box_size;
-  Divisor runs;      // tap j of a box reads run j % runs of the patch, `shift * (j / runs)` cells in
+  Divisor runs;  // tap j of a box reads run j % runs of the patch, `shift * (j / runs)` cells in
   Count shift;
 };
 
@@ -34,7 +34,8 @@ DEVICE void take_tile(const Tiling& tiling, int& index, Index (&first)[4]) {
 }
 
 // The input cell that the first tap of a box reads for a position of the tile. Positions from
-// `limit` on lack an output, and borrow the first cell: it is staged, and some real output reads it.
+// `limit` on lack an output, and borrow the first cell: it is staged, and some real output reads
+// it.
 DEVICE int cell_of_position(const Tiling& tiling, int position, const int (&limit)[4]) {
   int cell = 0, pitch = 1;
   bool inside = true;

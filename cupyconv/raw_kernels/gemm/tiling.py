@@ -1,4 +1,4 @@
-"""The planner's side of tiling.cuh: how a tile of outputs and a box of taps map to an input patch."""
+"""The planner's side of tiling.cuh: the input patch of a tile of outputs and a box of taps."""
 
 from __future__ import annotations
 
@@ -43,7 +43,9 @@ def lattices(c: Correlation) -> tuple[Lattice, ...]:
         if outer and axis.up == axis.stride == 1 and axis.outputs >= 4 * axis.dilation:
             phases = axis.dilation
         outputs, stride = ceil_div(axis.outputs, phases), phases * axis.stride // axis.up
-        return Lattice(min(phases, axis.outputs), outputs, axis.taps_per_output, stride, axis.input_step)
+        return Lattice(
+            min(phases, axis.outputs), outputs, axis.taps_per_output, stride, axis.input_step
+        )
 
     return tuple(lattice(axis, outer=a < 2) for a, axis in enumerate(c.axes))
 
@@ -57,10 +59,18 @@ def parameters_of(c: Correlation, tile: Tile, box: Box) -> list[int]:
         runs, length = part.runs, outputs + (part.size - 1) // part.runs * part.shift
         if part.size * outputs < runs * length:
             runs, length = part.size, outputs  # the taps lie so far apart that they share nothing
-        params += [*parameters.axis(axis), *divisor(lattice.phases), *divisor(ceil_div(lattice.outputs, outputs))]
+        params += [
+            *parameters.axis(axis),
+            *divisor(lattice.phases),
+            *divisor(ceil_div(lattice.outputs, outputs)),
+        ]
         params += [*divisor(part.step), *divisor(part.boxes), part.size, *divisor(runs), part.shift]
-        input_axes.append((runs, length, part.step * lattice.dilation, lattice.stride, axis.inputs, axis.x_stride))
-        output_axes.append((1, outputs, 0, lattice.stride * axis.up // axis.stride, axis.outputs, axis.y_stride))
+        input_axes.append(
+            (runs, length, part.step * lattice.dilation, lattice.stride, axis.inputs, axis.x_stride)
+        )
+        output_axes.append(
+            (1, outputs, 0, lattice.stride * axis.up // axis.stride, axis.outputs, axis.y_stride)
+        )
     params += divisor(ceil_div(c.batch, tile[0]))
     return [*params, *_patch(input_axes, c.x), *_patch(output_axes, c.y), parameters.boundary(c)]
 
@@ -71,7 +81,13 @@ def _patch(axes: list[tuple[int, int, int, int, int, int]], view: View) -> list[
     for runs, length, *rest, stride in axes:
         params += [*divisor(runs * length), *divisor(length), *rest, stride * view.dtype.itemsize]
     *outer, columns = (runs * length for runs, length, *_ in axes)
-    return [*params, math.prod(outer), math.prod(outer) * columns, ceil_div(2**31, columns), view.channel * view.dtype.itemsize]
+    return [
+        *params,
+        math.prod(outer),
+        math.prod(outer) * columns,
+        ceil_div(2**31, columns),
+        view.channel * view.dtype.itemsize,
+    ]
 
 
 def constants_of(c: Correlation, box: Box) -> Constants:

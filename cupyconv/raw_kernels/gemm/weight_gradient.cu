@@ -42,8 +42,8 @@ DEVICE void aim_fragments(Loop& loop, const Params& p, const Box& box, int chann
   int matrix = lane_id() / 8, octets = (channels * PARTS + 7) / 8 * box.taps();
 #pragma unroll
   for (int i = 0; i < ROW_TILES; ++i)
-    loop.left[i] = octet_address<Loop>(first_row_of_warp() / 8 + 2 * i + matrix % 2, p.tiling.output.cells,
-                                       position_in_step(matrix / 2));
+    loop.left[i] = octet_address<Loop>(first_row_of_warp() / 8 + 2 * i + matrix % 2,
+                                       p.tiling.output.cells, position_in_step(matrix / 2));
 #pragma unroll
   for (int pair = 0; pair < Loop::PAIRS; ++pair) {
     int octet = smaller(first_column_of_warp() / 8 + 2 * pair + matrix / 2, octets - 1);
@@ -77,7 +77,8 @@ DEVICE void locate_operands(const Params& p, const Box& box, const Tile& tile, i
   for (int a = 0; a < 3; ++a)
     origin[a + 1] = taps_of<false>(tiling.axis[a].axis, tile.first[a + 1]).input + box.reach[a];
   locate<HAS_RUNS, EXTENDED>(tiling.input, origin, tiling.boundary, p.chunks_per_block, table, 0);
-  locate<false, false>(tiling.output, tile.first, CONSTANT, ROWS / STEP, table + p.output_table, THREADS / 2);
+  locate<false, false>(tiling.output, tile.first, CONSTANT, ROWS / STEP, table + p.output_table,
+                       THREADS / 2);
 }
 
 // A complex product dy * conj(x) is put together from its four real ones.
@@ -92,7 +93,8 @@ KERNEL(gemm_weight_gradient, THREADS, BLOCKS_PER_SM) {
   __shared__ Tables tables;
   const Tiling& tiling = p.tiling;
   int index = blockIdx.x, chunks = p.chunks_per_block;
-  int filter = take(index, p.row_blocks) * FILTERS, channel = take(index, p.channel_blocks) * chunks * CHUNK;
+  int filter = take(index, p.row_blocks) * FILTERS,
+      channel = take(index, p.channel_blocks) * chunks * CHUNK;
   int filters = smaller(FILTERS, int(p.filters) - filter);
   int channels = smaller(chunks * CHUNK, int(p.channels) - channel);
   Taps all_taps[3];
@@ -107,7 +109,8 @@ KERNEL(gemm_weight_gradient, THREADS, BLOCKS_PER_SM) {
   aim_fragments(loop, p, box, channels);
 
   Stager<X, X_DEPTH, X_ROUNDS, X_VECTOR, X_RAGGED> input(tiling.input, tables.patch);
-  Stager<W, W_DEPTH, W_ROUNDS, W_VECTOR, W_RAGGED> gradient(tiling.output, tables.patch + p.output_table);
+  Stager<W, W_DEPTH, W_ROUNDS, W_VECTOR, W_RAGGED> gradient(tiling.output,
+                                                            tables.patch + p.output_table);
   int positions = tiling.output.cells;
   int tile = split * p.tiles_per_split, end = smaller<int>(p.tiles, tile + p.tiles_per_split);
 
@@ -151,7 +154,8 @@ KERNEL(gemm_weight_gradient, THREADS, BLOCKS_PER_SM) {
   int taps = box.taps(), columns = channels * taps;
 #pragma unroll 1
   for (int i = threadIdx.x; i < columns; i += THREADS) {
-    int c = CHANNELS_FASTEST ? i % channels : i / taps, tap = CHANNELS_FASTEST ? i / channels : i % taps;
+    int c = CHANNELS_FASTEST ? i % channels : i / taps,
+        tap = CHANNELS_FASTEST ? i / channels : i % taps;
     epilogue().places[i] = (c * PARTS / 8 * taps + tap) * 8 + c * PARTS % 8;
     epilogue().offsets[i] = (box.take_tap(tiling, tap).weight + c * p.dw.channel) * i64(sizeof(Y));
   }

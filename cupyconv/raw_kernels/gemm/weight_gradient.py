@@ -11,13 +11,14 @@ from cupyconv.candidate import SCRATCH, Candidate, Card
 from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.gemm import cost, tiling
-from cupyconv.raw_kernels.gemm.block import Block, Operand, Shape, Tables, fitting
+from cupyconv.raw_kernels.gemm.block import Block, Operand, Shape, Tier, suitable
 from cupyconv.raw_kernels.gemm.formats import Format
 from cupyconv.raw_kernels.gemm.search import Cuts, Many
 from cupyconv.raw_kernels.parameters import ceil_div, divisor
 
 TILE_CAPACITIES = (128, 64, 16)
-TABLES = (Tables(640, max(TILE_CAPACITIES), 4),) * 3
+TIERS = tuple(Tier(unused << 10, 640, max(TILE_CAPACITIES), 4, skew=4) for unused in (32, 64))
+LOOP_REGISTERS = 66  # addresses, counters and gathered fragments; with fewer, loads in flight spill
 # By the registers that a sum takes.
 SHAPES = {
     2: (Shape(2, 8, 1, 4, 2), Shape(2, 8, 2, 4, 1), Shape(1, 16, 1, 4, 2), Shape(1, 8, 1, 4, 3)),
@@ -41,14 +42,17 @@ class Counts(NamedTuple):
 
 def candidates(c: Correlation, card: Card, fmt: Format, count: int) -> list[Candidate]:
     cuts = list_cuts(c, card, fmt)
-    return [_candidate(c, card, fmt, *cut) for cut in cuts.cheapest(*estimate(c, card, fmt, cuts), count)]
+    return [
+        _candidate(c, card, fmt, *cut)
+        for cut in cuts.cheapest(*estimate(c, card, fmt, cuts), count)
+    ]
 
 
 def list_cuts(c: Correlation, card: Card, fmt: Format) -> Cuts:
-    blocks = [b for shape in SHAPES[fmt.registers_per_sum] for b in fitting(shape, fmt, card, TABLES, 4)]
-    cuts = Cuts(c, {b: TILE_CAPACITIES for b in blocks if b.suits(c.filters * fmt.parts)}, fmt.step)
+    blocks = suitable(SHAPES[fmt.registers_per_sum], TIERS, fmt, card, c.filters)
+    cuts = Cuts(c, dict.fromkeys(blocks, TILE_CAPACITIES), fmt.step)
     few = (cuts.tiles < 2**31) & (cuts.boxes * (c.channels * c.filters * c.groups) < 2**31 * 16)
-    cuts.keep((_room(c, fmt, cuts) >= 1) & few)
+    cuts.prune((_room(c, fmt, cuts) >= 1) & few)
     return cuts
 
 
@@ -62,7 +66,9 @@ def _room(c: Correlation, fmt: Format, cuts: Cuts) -> Many:
     dy_cells = cuts.positions * block.rows / fmt.step
     table = block.patch_table - cuts.width - dy_cells / cuts.width - cuts.columns
     room = np.minimum((block.cells - dy_cells) / cuts.cells, table / cuts.rows)
-    chunks: Many = np.floor(np.minimum(room, block.columns / (8 * _octets_per_chunk(c, fmt) * cuts.taps)))
+    chunks: Many = np.floor(
+        np.minimum(room, block.columns / (8 * _octets_per_chunk(c, fmt) * cuts.taps))
+    )
     return chunks
 
 
@@ -88,17 +94,34 @@ def estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many,
 
     # Both operands are in flight together, and share the registers by their sizes.
     x_operand, dy_operand = _operands(c, fmt)
-    registers, dy_chunks = block.spare_registers(fmt, column_tiles), rows / fmt.step
+    registers, dy_chunks = (
+        block.spare_registers(fmt, column_tiles) - LOOP_REGISTERS,
+        rows / fmt.step,
+    )
     x_share = 1 / (1 + cuts.positions * dy_chunks / (chunks * cuts.cells))
-    x = cost.loads(x_operand, block, chunks, cuts.rows, cuts.columns, cuts.row_span, registers * x_share + 6)
+    x = cost.loads(
+        x_operand, block, chunks, cuts.rows, cuts.columns, cuts.row_span, registers * x_share + 6
+    )
     registers -= x.depth * x_operand.registers_per_cell
-    dy = cost.loads(dy_operand, block, dy_chunks, cuts.positions / cuts.width, cuts.width, cuts.width, registers)
+    dy = cost.loads(
+        dy_operand, block, dy_chunks, cuts.positions / cuts.width, cuts.width, cuts.width, registers
+    )
     both = cost.Loads(*map(np.add, x, dy))
     steps = cuts.positions / fmt.step
     mma = steps * cost.step_cycles(block, fmt, column_tiles, cuts.width, fmt.step // 2, steps)
     sums = rows * 8 * block.column_warps * column_tiles
     seconds = cost.seconds(
-        block, card, blocks * splits, stages, mma, both._replace(rounds=both.rounds - 1, instructions=both.instructions * (1 + cost.CROWDED * (both.rounds > 2))), 1.5 * cost.PER_TABLE * stages, sums
+        block,
+        card,
+        blocks * splits,
+        stages,
+        mma,
+        both._replace(
+            rounds=both.rounds - 1,
+            instructions=both.instructions * (1 + cost.CROWDED * (both.rounds > 2)),
+        ),
+        1.5 * cost.PER_TABLE * stages,
+        sums,
     )
     seconds += cost.finishing_seconds(splits, finish.bytes_per_split(swapped))
     x_table = cuts.columns + chunks * cuts.rows
@@ -106,7 +129,14 @@ def estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many,
 
 
 def _candidate(
-    c: Correlation, card: Card, fmt: Format, seconds: float, block: Block, tile: tiling.Tile, box: tiling.Box, counts: Counts
+    c: Correlation,
+    card: Card,
+    fmt: Format,
+    seconds: float,
+    block: Block,
+    tile: tiling.Tile,
+    box: tiling.Box,
+    counts: Counts,
 ) -> Candidate:
     route = finish.route(c.swapped(), card, counts.splits, SCRATCH)
     c = route.correlation.swapped()
@@ -115,8 +145,21 @@ def _candidate(
     channel_blocks = ceil_div(c.channels, counts.chunks * fmt.chunk)
     steps, share = math.prod(tile) // fmt.step, ceil_div(counts.tiles, counts.splits)
     params = tiling.parameters_of(c, tile, box)
-    params += [*divisor(row_blocks), *divisor(channel_blocks), *divisor(c.groups), counts.tiles, share]
-    params += [c.filters, c.channels, counts.chunks, steps * block.rows, counts.x_table, route.split_stride]
+    params += [
+        *divisor(row_blocks),
+        *divisor(channel_blocks),
+        *divisor(c.groups),
+        counts.tiles,
+        share,
+    ]
+    params += [
+        c.filters,
+        c.channels,
+        counts.chunks,
+        steps * block.rows,
+        counts.x_table,
+        route.split_stride,
+    ]
     params += [*parameters.view(c.x), *parameters.view(c.y), *parameters.view(c.w)]
     x, dy = _operands(c, fmt)
     tap_strides = [abs(axis.w_stride) for axis in c.axes if axis.taps > 1]
@@ -137,7 +180,11 @@ def _candidate(
         (c.x, c.y, c.bias, c.w),
         constants,
         params,
-        row_blocks * channel_blocks * math.prod(axis.boxes for axis in box) * c.groups * counts.splits,
+        row_blocks
+        * channel_blocks
+        * math.prod(axis.boxes for axis in box)
+        * c.groups
+        * counts.splits,
         block.threads,
         block.cells * fmt.cell_bytes,
     )
