@@ -34,15 +34,22 @@ struct Job {
   AccurateSum<Value> sum;
 };
 
+DEVICE void add_term(Job& job, const X* x, const W* w) {
+  job.sum.add(conjugate_if<CONJUGATE_X>(convert<Value>(*x)) *
+              conjugate_if<CONJUGATE_W>(convert<Value>(*w)));
+}
+
+// CHANNEL_UNROLL is 0 where there is one channel, and so no loop over them.
 template <int A>
 DEVICE void add_terms(const Params& p, Job& job, const X* x, const W* w) {
-  if constexpr (A == RANK) {
+  if constexpr (A == RANK && CHANNEL_UNROLL == 0) {
+    add_term(job, x, w);
+  } else if constexpr (A == RANK) {
     int step = 1 << p.channel_worker_bits;
     x = advance(x, p.x.channel, job.first_channel), w = advance(w, p.w.channel, job.first_channel);
-#pragma unroll(MANY_CHANNELS ? 4 : 1)
+#pragma unroll(CHANNEL_UNROLL ? CHANNEL_UNROLL : 1)
     for (Index c = job.first_channel; c < p.channels; c += step) {
-      job.sum.add(conjugate_if<CONJUGATE_X>(convert<Value>(*x)) *
-                  conjugate_if<CONJUGATE_W>(convert<Value>(*w)));
+      add_term(job, x, w);
       x = advance(x, p.x.channel, step), w = advance(w, p.w.channel, step);
     }
   } else {
@@ -54,9 +61,10 @@ DEVICE void add_terms(const Params& p, Job& job, const X* x, const W* w) {
       Index input = taps.input + u * axis.input_step;
       if (EXTENDED) input = source_of(p.boundary, axis.inputs, input);
       else if (!within(input, axis.inputs)) continue;
-      i64 weight = (UPSAMPLED ? taps.first + u * axis.tap_step.value : u) * axis.w_stride;
-      if (UNSHARED == BY_INPUT) weight += input * level.position_stride;
-      add_terms<A + 1>(p, job, x + input * axis.x_stride, w + weight);
+      Index tap = UPSAMPLED ? taps.first + u * axis.tap_step.value : u;
+      const W* weights = advance(w, axis.w_stride, tap);
+      if (UNSHARED == BY_INPUT) weights = advance(weights, level.position_stride, input);
+      add_terms<A + 1>(p, job, advance(x, axis.x_stride, input), weights);
     }
   }
 }

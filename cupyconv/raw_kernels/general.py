@@ -12,7 +12,7 @@ MOST_WORKERS = THREADS * 256  # finish.cu adds an output's splits one after anot
 
 # H100, in instructions of one thread; a multiprocessor retires this many a second on this kernel.
 INSTRUCTIONS_PER_SECOND = 1.2e11
-SETUP, PER_TAP, PER_TERM = 400, 40, 20
+SETUP, PER_TAP, PER_TERM = 400, 26, 12
 
 
 def candidates(problem: Correlation, card: Card, count: int) -> list[Candidate]:
@@ -33,6 +33,7 @@ def candidates(problem: Correlation, card: Card, count: int) -> list[Candidate]:
     for axis, bits in zip(c.axes, tap_bits, strict=True):
         params += [*parameters.axis(axis), *divisor(axis.outputs), *divisor(axis.taps)]
         params += [axis.position_stride, bits]
+    one_channel = c.channels == 1 and channel_bits == 0
     constants: parameters.Constants = {
         "THREADS": THREADS,
         "RANK": len(c.axes),
@@ -42,7 +43,7 @@ def candidates(problem: Correlation, card: Card, count: int) -> list[Candidate]:
         "CONJUGATE_X": c.x.conjugate,
         "CONJUGATE_W": c.w.conjugate,
         "CHANNELS_FASTEST": c.filters_are_fastest,
-        "MANY_CHANNELS": c.channels >> channel_bits >= 4,
+        "CHANNEL_UNROLL": 0 if one_channel else 4 if c.channels >> channel_bits >= 4 else 1,
     }
     blocks = ceil_div(jobs * lanes, THREADS) * splits
     launch = parameters.launch(

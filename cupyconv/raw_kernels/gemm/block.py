@@ -15,6 +15,7 @@ from cupyconv.raw_kernels.parameters import Constants, ceil_div
 
 RESERVED_BYTES = 1024  # CUDA's own share of each block's shared memory, from sm_80 on
 MOST_MERGED = 2  # output phases in one tile
+LOOP_REGISTERS = 52  # addresses, counters and gathered fragments
 LEAST_L1 = 28 << 10
 
 
@@ -66,10 +67,10 @@ class Block(NamedTuple):
         return 32 * self.row_warps * self.column_warps
 
     def spare_registers(self, fmt: Format, column_tiles: Any) -> Any:
-        """What a thread has left beside the main loop's sums and its left fragments."""
+        """What a thread has left for loads in flight, beside the main loop's own."""
         registers = np.minimum(65536 // (self.threads * self.resident), 255)
         per_row_tile = 4 * (column_tiles * fmt.registers_per_sum + fmt.planes)
-        return registers - self.row_tiles * per_row_tile
+        return registers - self.row_tiles * per_row_tile - LOOP_REGISTERS
 
     def constants(
         self, fmt: Format, column_tiles: int, steps: int, stages: int, ragged: bool

@@ -18,7 +18,6 @@ from cupyconv.raw_kernels.gemm.search import Cuts, Many
 from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
 
 PACK_THREADS = 128
-LOOP_REGISTERS = 52  # addresses, counters and gathered fragments; with fewer, loads in flight spill
 # The small tables let a whole 3 x 3 x 3 filter fit the second tier of shared memory.
 TIERS = (Tier(0, 640, 128, 16), Tier(32 << 10, 192, 32, 16))
 # By the registers that a sum takes.
@@ -132,7 +131,7 @@ def estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many,
     splits = np.ceil(all_stages / stages)
 
     steps = all_chunks * c.taps / math.prod(axis.up for axis in c.axes) / all_stages  # on average
-    registers = block.spare_registers(fmt, column_tiles) - LOOP_REGISTERS
+    registers = block.spare_registers(fmt, column_tiles)
     x = cost.loads(_input(c, fmt), block, chunks, cuts.rows, cuts.columns, cuts.row_span, registers)
     staging = x._replace(
         instructions=x.instructions + cost.PER_FILTER_CELL * steps * rows / threads,

@@ -3,7 +3,7 @@
 A block alternates between staging and multiplying, and resident blocks overlap the two. A wave of
 them takes about the longest of three times: one block's own critical path, the issue slots of all
 (on the H100 an mma.sync leaves almost none free), and their traffic. The constants are cycles,
-fitted by least squares to timings of many cuts on an H100.
+fitted to the timings of a thousand cuts on an H100.
 """
 
 from __future__ import annotations

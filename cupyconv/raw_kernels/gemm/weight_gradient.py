@@ -18,7 +18,7 @@ from cupyconv.raw_kernels.parameters import ceil_div, divisor
 
 TILE_CAPACITIES = (128, 64, 16)
 TIERS = tuple(Tier(unused << 10, 640, max(TILE_CAPACITIES), 4, skew=4) for unused in (32, 64))
-LOOP_REGISTERS = 66  # addresses, counters and gathered fragments; with fewer, loads in flight spill
+MOST_IN_FLIGHT = 7  # cells of both operands; with more, their addresses spill
 # By the registers that a sum takes.
 SHAPES = {
     2: (Shape(2, 8, 1, 4, 2), Shape(2, 8, 2, 4, 1), Shape(1, 16, 1, 4, 2), Shape(1, 8, 1, 4, 3)),
@@ -94,10 +94,9 @@ def estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many,
 
     # Both operands are in flight together, and share the registers by their sizes.
     x_operand, dy_operand = _operands(c, fmt)
-    registers, dy_chunks = (
-        block.spare_registers(fmt, column_tiles) - LOOP_REGISTERS,
-        rows / fmt.step,
-    )
+    registers = block.spare_registers(fmt, column_tiles)
+    registers = np.minimum(registers, MOST_IN_FLIGHT * x_operand.registers_per_cell)
+    dy_chunks = rows / fmt.step
     x_share = 1 / (1 + cuts.positions * dy_chunks / (chunks * cuts.cells))
     x = cost.loads(
         x_operand, block, chunks, cuts.rows, cuts.columns, cuts.row_span, registers * x_share + 6
