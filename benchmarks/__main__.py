@@ -95,7 +95,10 @@ def main() -> int:
     rows = list(workloads.rows(args.names, args.precision, args.layout, args.passes))
     name = cp.cuda.runtime.getDeviceProperties(cp.cuda.Device().id)["name"].decode()
     print(f"{name}, CuPy {cp.__version__}; stored times and ceilings are an H100 80GB HBM3's")
-    results = [run(row, args.algo, args.peers) for row in rows]
+    results = []
+    for done, row in enumerate(rows, 1):
+        results.append(run(row, args.algo, args.peers))
+        print(f"{done}/{len(rows)}", *row[1:5], f"{results[-1].speedup:.2f}x", file=sys.stderr)
     report(results)
     return 0 if all(result.accurate for result in results) else 1
 

@@ -25,11 +25,8 @@ ENGINES: dict[str, Callable[[Correlation, Card, int], list[Candidate]]] = {
 
 def candidates(problem: Problem, card: Card, count: int = 1) -> list[Candidate]:
     """The ways to compute a problem, fastest first by estimate. This needs no GPU."""
-    name, algo, limit = (
-        problem.operation.name,
-        problem.settings.algo,
-        problem.settings.workspace_limit,
-    )
+    name, algo = problem.operation.name, problem.settings.algo
+    limit = problem.settings.workspace_limit
     if algo != "auto" and algo not in ENGINES:
         raise ValueError(f"{name}: this version has no {algo!r} engine. Use algo='auto'.")
     limit = card.memory // 4 if limit is None else limit
@@ -72,11 +69,8 @@ def execute(
     """Run one public call. Every microsecond here shows in a small call. It consumes `options`."""
     given_out, alpha, beta = None, 1, 0
     if options:
-        given_out, alpha, beta = (
-            options.pop("out", None),
-            options.pop("alpha", 1),
-            options.pop("beta", 0),
-        )
+        given_out = options.pop("out", None)
+        alpha, beta = options.pop("alpha", 1), options.pop("beta", 0)
     if not type(first) is type(second) is runtime.device_array:
         first, second = runtime.adopt(first), runtime.adopt(second)
     bias = None if bias is None else runtime.adopt(bias)

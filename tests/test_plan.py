@@ -1,5 +1,7 @@
 """cc.plan, the caches, and what the planner decides for large problems."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -83,6 +85,31 @@ def test_auto_takes_gemm_for_layers_and_one_launch_for_tiny_calls():
         len(planned("conv_grad_input", (2, 4, 3, 3), (4, 3, 3, 3), (2, 3, 7, 7), stride=2).launches)
         == 1
     )
+
+
+@pytest.mark.parametrize("arch", host.CARDS)
+def test_gemm_has_a_cut_for_every_shape(arch):
+    rng = np.random.default_rng(arch)
+    for _ in range(150):
+        rank = rng.integers(1, 4)
+        outputs = rng.choice([1, 2, 3, 5, 7, 9, 15, 17, 31, 33, 127, 1001], rank)
+        taps = rng.choice([1, 2, 3, 5, 11, 129], rank)
+        stride, dilation = rng.choice([1, 1, 1, 2, 3, 17], (2, rank))
+        batch, channels, filters = rng.choice([1, 3, 17, 64, 200], 3).tolist()
+        inputs = (outputs - 1) * stride + (taps - 1) * dilation + 1
+        x, w, y = (
+            (batch, channels, *inputs.tolist()),
+            (filters, channels, *taps.tolist()),
+            (batch, filters, *outputs.tolist()),
+        )
+        if math.prod(x) > 2**33 or math.prod(y) > 2**33 or math.prod(w) > 2**24:
+            continue
+        dtype = rng.choice(["f2", "f4", "f8", "c16"])
+        options = {"stride": stride, "dilation": dilation, "dtype": dtype, "algo": "gemm"}
+        for args in (("conv", x, w), ("conv_grad_input", y, w, x), ("conv_grad_weight", x, y, w)):
+            for launch in planned(*args, card=host.CARDS[arch], **options).launches:
+                assert 0 < launch.blocks < 2**31
+                assert launch.kernel.shared_bytes < host.CARDS[arch].shared_per_multiprocessor
 
 
 @pytest.mark.parametrize("name", ["conv", "conv_grad_weight"])

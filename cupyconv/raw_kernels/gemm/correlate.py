@@ -1,4 +1,4 @@
-"""Plans correlate.cu and pack.cu: the forward pass and the input gradient."""
+"""Plans correlate.cu: the forward pass and the input gradient."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupyconv.candidate import SCRATCH, Candidate, Card, Launch
-from cupyconv.lowering import Correlation, View, no_bias
+from cupyconv.candidate import SCRATCH, Candidate, Card
+from cupyconv.lowering import Correlation, View
 from cupyconv.raw_kernels import finish, parameters
-from cupyconv.raw_kernels.gemm import cost, tiling
-from cupyconv.raw_kernels.gemm.block import MOST_MERGED, Block, Operand, Shape, Tier, suitable
+from cupyconv.raw_kernels.gemm import cost, pack, tiling
+from cupyconv.raw_kernels.gemm.block import MOST_MERGED, Operand, Shape, Tier, suitable
 from cupyconv.raw_kernels.gemm.formats import Format
-from cupyconv.raw_kernels.gemm.search import Cuts, Many
-from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
+from cupyconv.raw_kernels.gemm.search import Cut, Cuts, Many
+from cupyconv.raw_kernels.parameters import ceil_div, divisor
 
-PACK_THREADS = 128
+SOURCE = ("gemm/correlate.cu", "gemm_correlate")
 # The small tables let a whole 3 x 3 x 3 filter fit the second tier of shared memory.
 TIERS = (Tier(0, 640, 128, 16), Tier(32 << 10, 192, 32, 16))
 # By the registers that a sum takes.
@@ -51,24 +51,21 @@ class Counts(NamedTuple):
 
 
 def candidates(c: Correlation, card: Card, fmt: Format, count: int) -> list[Candidate]:
-    merged = merge_phases(c)
-    cuts = list_cuts(merged, card, fmt)
-    best = cuts.cheapest(*estimate(merged, card, fmt, cuts), count)
-    return [_candidate(c, card, fmt, *cut) for cut in best]
+    merged = _merge_phases(c)
+    cuts = _list_cuts(merged, card, fmt)
+    best = cuts.cheapest(*_estimate(merged, card, fmt, cuts), count)
+    return [_candidate(c, card, fmt, cut) for cut in best]
 
 
-def merge_phases(c: Correlation) -> Correlation:
+def _merge_phases(c: Correlation) -> Correlation:
     """Turn the output phases of the last axis into filters, if they all read the same inputs.
 
     Filter `f * up + p` then gives output `o * up + p` of filter f, from taps `t * up + up - 1 - p`.
     """
     axis = c.axes[2]
     up = axis.up
-    if (
-        up != MOST_MERGED
-        or axis.dilation > 1
-        or math.gcd(axis.taps, axis.outputs, axis.before + 1) % up
-    ):
+    whole_groups = math.gcd(axis.taps, axis.outputs, axis.before + 1) % up == 0
+    if up != MOST_MERGED or axis.dilation > 1 or not whole_groups:
         return c
     last = axis._replace(
         outputs=axis.outputs // up,
@@ -82,7 +79,7 @@ def merge_phases(c: Correlation) -> Correlation:
     return replace(c, filters=c.filters * up, axes=(*c.axes[:2], last), w=w)
 
 
-def list_cuts(c: Correlation, card: Card, fmt: Format) -> Cuts:
+def _list_cuts(c: Correlation, card: Card, fmt: Format) -> Cuts:
     blocks = suitable(SHAPES[fmt.registers_per_sum], TIERS, fmt, card, c.filters)
     cuts = Cuts(c, {block: (block.columns,) for block in blocks})
     row_blocks = np.ceil(c.filters * fmt.parts / cuts.block.rows)
@@ -105,15 +102,7 @@ def _input(c: Correlation, fmt: Format) -> Operand:
     return Operand(c.x, c.channels, tuple(axis.x_stride for axis in c.axes), fmt)
 
 
-def _packed_cells(c: Correlation, fmt: Format, rows: Any) -> Any:
-    return (
-        ceil_div(c.filters * fmt.parts, rows)
-        * rows
-        * (c.groups * ceil_div(c.channels, fmt.chunk) * c.taps)
-    )
-
-
-def estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many, Counts]:
+def _estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many, Counts]:
     block, all_chunks = cuts.block, ceil_div(c.channels, fmt.chunk)
     rows, threads = block.rows, block.threads
     parts = np.ceil(all_chunks / _room(cuts))
@@ -123,7 +112,7 @@ def estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many,
     column_tiles = block.column_tiles * (1 - fewer / 8)
 
     blocks = cuts.tiles * c.groups * np.ceil(c.filters * fmt.parts / rows)
-    packed_bytes = _packed_cells(c, fmt, rows) * fmt.cell_bytes
+    packed_bytes = pack.packed_bytes(c, fmt, rows)
     all_stages = cuts.boxes * parts
     filling = np.floor(card.multiprocessors * block.resident / blocks)
     affordable = np.floor((c.workspace_limit - packed_bytes) / finish.bytes_per_split(c))
@@ -147,21 +136,13 @@ def estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many,
     return seconds, Counts(column_tiles, chunks, splits, cuts.tiles, x.depth, x.rounds)
 
 
-def _candidate(
-    c: Correlation,
-    card: Card,
-    fmt: Format,
-    seconds: float,
-    block: Block,
-    tile: tiling.Tile,
-    box: tiling.Box,
-    counts: Counts,
-) -> Candidate:
+def _candidate(c: Correlation, card: Card, fmt: Format, cut: Cut[Counts]) -> Candidate:
+    seconds, block, tile, box, counts = cut
     packed = View(SCRATCH, c.dtype, 0, 0, 0, 0)
     route = finish.route(c, card, counts.splits, SCRATCH + 1)
-    plain, c = route.correlation, merge_phases(route.correlation)
+    plain, c = route.correlation, _merge_phases(route.correlation)
     phases, last = c.filters // plain.filters, plain.axes[2]
-    pack = _pack(c, card, fmt, block.rows, packed, phases, -last.w_stride)
+    packing = pack.launch(c, card, fmt, block.rows, packed, phases, -last.w_stride)
     strides = (c.axes[1].taps * c.axes[2].taps, c.axes[2].taps, 1)
     c = c.with_axes(axis._replace(w_stride=s) for axis, s in zip(c.axes, strides, strict=True))
 
@@ -175,11 +156,8 @@ def _candidate(
     params = tiling.parameters_of(c, tile, box)
     params += [*divisor(row_blocks), *divisor(c.groups), *divisor(parts), stages, share]
     params += [c.filters, c.channels, c.taps, counts.chunks, steps * block.rows]
-    params += [
-        route.split_stride,
-        last.y_stride,
-        _writes_vectors(plain, tile[3] * phases, phases, width, route.split_stride),
-    ]
+    vectors = _writes_vectors(plain, tile[3], phases, width, route.split_stride)
+    params += [route.split_stride, last.y_stride, vectors]
     params += [*parameters.view(c.x), *parameters.view(c.y), *parameters.view(c.bias)]
     constants = {
         **block.constants(fmt, counts.column_tiles, steps, share, ragged),
@@ -189,68 +167,21 @@ def _candidate(
         "MERGED_PHASES": phases,
         "WRITE_WIDTH": width,
     }
+    blocks = row_blocks * counts.tiles * c.groups * counts.splits
+    arrays, shared = (c.x, packed, c.bias, c.y), block.cells * fmt.cell_bytes
     launch = parameters.launch(
-        ("gemm/correlate.cu", "gemm_correlate"),
-        card,
-        c,
-        (c.x, packed, c.bias, c.y),
-        constants,
-        params,
-        row_blocks * counts.tiles * c.groups * counts.splits,
-        block.threads,
-        block.cells * fmt.cell_bytes,
+        SOURCE, card, c, arrays, constants, params, blocks, block.threads, shared
     )
     method = tiling.explain(block, fmt, tile, box, counts.chunks, counts.splits)
-    scratch = (_packed_cells(c, fmt, block.rows) * fmt.cell_bytes, *route.scratch)
-    return Candidate("gemm", method, seconds, (pack, launch, *route.launches), scratch)
+    scratch = (pack.packed_bytes(c, fmt, block.rows), *route.scratch)
+    return Candidate("gemm", method, seconds, (packing, launch, *route.launches), scratch)
 
 
 def _writes_vectors(
-    c: Correlation, columns: int, phases: int, width: int, split_stride: int
+    c: Correlation, tile_width: int, phases: int, width: int, split_stride: int
 ) -> bool:
-    """Whether each `width` positions of a tile are contiguous and aligned in y."""
+    """Whether each `width` columns of a tile are contiguous and aligned in y."""
     *outer, last = c.axes
-    steps = (
-        *parameters.view(c.y),
-        *(axis.y_stride for axis in outer),
-        split_stride,
-        columns,
-        last.outputs,
-    )
-    return (
-        last.y_stride == 1
-        and last.up == phases
-        and math.gcd(*steps) % width == c.y.misalignment == 0
-    )
-
-
-def _pack(
-    c: Correlation, card: Card, fmt: Format, rows: int, packed: View, phases: int, phase_stride: int
-) -> Launch:
-    cells = _packed_cells(c, fmt, rows)
-    params = [cells, c.filters, c.channels]
-    params += [
-        *divisor(ceil_div(c.filters * fmt.parts, rows)),
-        *divisor(ceil_div(c.channels, fmt.chunk)),
-    ]
-    for axis in c.axes:
-        params += divisor(axis.taps)
-    params += [*parameters.view(c.w), *(axis.w_stride for axis in c.axes), phase_stride]
-    constants: Constants = {
-        "FORMAT": fmt.name,
-        "PACK_THREADS": PACK_THREADS,
-        "PACKED_ROWS": rows,
-        "MERGED_PHASES": phases,
-        "CONJUGATE_W": c.w.conjugate,
-    }
-    arrays = (no_bias(c.dtype), c.w, no_bias(c.dtype), packed)
-    return parameters.launch(
-        ("gemm/pack.cu", "gemm_pack_filters"),
-        card,
-        c,
-        arrays,
-        constants,
-        params,
-        ceil_div(cells, PACK_THREADS),
-        PACK_THREADS,
-    )
+    strides = [*parameters.view(c.y), *(axis.y_stride for axis in outer), split_stride]
+    aligned = math.gcd(*strides, tile_width * phases, last.outputs) % width == c.y.misalignment == 0
+    return aligned and last.y_stride == 1 and last.up == phases

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,10 @@ def _even(total: int, most: int) -> int:
     return -(-total // -(-total // most))
 
 
+def _power_of_two(size: int, most: int) -> int:
+    return min(1 << (size - 1).bit_length(), most)
+
+
 def _tiles(batch: int, sizes: tuple[int, ...], capacity: int, multiple: int) -> set[Tile]:
     """Tiles of at most `capacity` positions, and of a multiple of `multiple`."""
     depth, height, width = sizes
@@ -37,14 +41,20 @@ def _tiles(batch: int, sizes: tuple[int, ...], capacity: int, multiple: int) -> 
     widths |= {_even(width, min(most, capacity)) for most in (32, capacity)}
     if depth * height * batch < capacity // 8:  # so few rows that only wide ones fill a tile
         widths.add(_even(width, capacity // (depth * height * batch)))
+    faces = [
+        (_even(depth, capacity // (h * w)), h, w)
+        for w in widths
+        for h in {_even(height, min(most, capacity // w)) for most in (2, 4, 8, capacity)}
+    ]
+    if multiple > 1:  # odd sizes may have no multiple that fits, but powers of two do
+        w = _power_of_two(width, min(capacity, 32))
+        h = _power_of_two(height, capacity // w)
+        faces.append((_power_of_two(depth, capacity // (h * w)), h, w))
     found = set()
-    for w in widths:
-        rows = capacity // w
-        for h in {_even(height, min(most, rows)) for most in (2, 4, 8, rows)}:
-            d = _even(depth, rows // h)
-            unit = multiple // math.gcd(multiple, d * h * w)
-            if most_units := rows // (h * d * unit):
-                found.add((unit * _even(-(-batch // unit), most_units), d, h, w))
+    for d, h, w in faces:
+        unit = multiple // math.gcd(multiple, d * h * w)
+        if most_units := capacity // (d * h * w * unit):
+            found.add((unit * _even(-(-batch // unit), most_units), d, h, w))
     return found
 
 
@@ -75,6 +85,14 @@ def _boxes(filter_axes: tuple[tuple[int, int, int], ...]) -> tuple[list[Box], Ma
 @functools.lru_cache(maxsize=64)
 def _block_table(blocks: tuple[Block, ...]) -> Many:
     return np.array(blocks, float).T
+
+
+class Cut(NamedTuple, Generic[Counts]):
+    seconds: float
+    block: Block
+    tile: Tile
+    box: Box
+    counts: Counts  # what the kernel's planner derived from the rest
 
 
 class Cuts:
@@ -114,9 +132,7 @@ class Cuts:
 
     def prune(self, feasible: Many) -> None:
         """Keep the feasible cuts, less those whose box is far smaller than it could be."""
-        self.keep(feasible & (4 * self.taps >= self.taps.max(initial=0, where=feasible)))
-
-    def keep(self, wanted: Many) -> None:
+        wanted = feasible & (4 * self.taps >= self.taps.max(initial=0, where=feasible))
         self._pair, self._which_block = self._pair[wanted], self._which_block[wanted]
         self._gather()
 
@@ -130,27 +146,15 @@ class Cuts:
         self.cells = self.rows * self.columns  # of the input patch, for one chunk
         self.row_span = run * self._stride  # the elements from one end of its rows to the other
 
-    def cheapest(
-        self, seconds: Many, counts: Counts, count: int
-    ) -> Iterator[tuple[float, Block, Tile, Box, Counts]]:
-        """The best cut of each block, then the next best of each, and so on, with `counts`."""
-        if count == 1 and len(seconds):
-            order = [seconds.argmin()]
-        else:
-            order = list(np.argsort(seconds, kind="stable"))
-            seen = np.zeros(len(self._blocks), int)
-            ranks = {}
-            for i in order:
-                ranks[i] = seen[self._which_block[i]]
-                seen[self._which_block[i]] += 1
-            order.sort(key=ranks.__getitem__)
+    def cheapest(self, seconds: Many, counts: Counts, count: int) -> Iterator[Cut[Counts]]:
+        """The best cut of each block, then the next best of each, and so on, up to `count`."""
+        order = np.argsort(seconds, kind="stable")
+        if count > 1:
+            blocks = self._which_block[order]
+            ranks = np.tril(blocks[:, None] == blocks).sum(axis=1)
+            order = order[np.argsort(ranks, kind="stable")]
         for i in order[:count]:
             tile, box = divmod(int(self._pair[i]), len(self._boxes))
             chosen = counts._make([int(field[i]) for field in counts])
-            yield (
-                float(seconds[i]),
-                self._blocks[self._which_block[i]],
-                self._tiles[tile],
-                self._boxes[box],
-                chosen,
-            )
+            block = self._blocks[self._which_block[i]]
+            yield Cut(float(seconds[i]), block, self._tiles[tile], self._boxes[box], chosen)

@@ -11,11 +11,12 @@ from cupyconv.candidate import SCRATCH, Candidate, Card
 from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.gemm import cost, tiling
-from cupyconv.raw_kernels.gemm.block import Block, Operand, Shape, Tier, suitable
+from cupyconv.raw_kernels.gemm.block import Operand, Shape, Tier, suitable
 from cupyconv.raw_kernels.gemm.formats import Format
-from cupyconv.raw_kernels.gemm.search import Cuts, Many
+from cupyconv.raw_kernels.gemm.search import Cut, Cuts, Many
 from cupyconv.raw_kernels.parameters import ceil_div, divisor
 
+SOURCE = ("gemm/weight_gradient.cu", "gemm_weight_gradient")
 TILE_CAPACITIES = (128, 64, 16)
 TIERS = tuple(Tier(unused << 10, 640, max(TILE_CAPACITIES), 4, skew=4) for unused in (32, 64))
 MOST_IN_FLIGHT = 7  # cells of both operands; with more, their addresses spill
@@ -41,14 +42,12 @@ class Counts(NamedTuple):
 
 
 def candidates(c: Correlation, card: Card, fmt: Format, count: int) -> list[Candidate]:
-    cuts = list_cuts(c, card, fmt)
-    return [
-        _candidate(c, card, fmt, *cut)
-        for cut in cuts.cheapest(*estimate(c, card, fmt, cuts), count)
-    ]
+    cuts = _list_cuts(c, card, fmt)
+    best = cuts.cheapest(*_estimate(c, card, fmt, cuts), count)
+    return [_candidate(c, card, fmt, cut) for cut in best]
 
 
-def list_cuts(c: Correlation, card: Card, fmt: Format) -> Cuts:
+def _list_cuts(c: Correlation, card: Card, fmt: Format) -> Cuts:
     blocks = suitable(SHAPES[fmt.registers_per_sum], TIERS, fmt, card, c.filters)
     cuts = Cuts(c, dict.fromkeys(blocks, TILE_CAPACITIES), fmt.step)
     few = (cuts.tiles < 2**31) & (cuts.boxes * (c.channels * c.filters * c.groups) < 2**31 * 16)
@@ -77,7 +76,7 @@ def _operands(c: Correlation, fmt: Format) -> tuple[Operand, Operand]:
     return x, Operand(c.y, c.filters, tuple(axis.y_stride for axis in c.axes), fmt)
 
 
-def estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many, Counts]:
+def _estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many, Counts]:
     block, all_chunks = cuts.block, ceil_div(c.channels, fmt.chunk)
     rows, swapped = block.rows, c.swapped()
     channel_blocks = np.ceil(all_chunks / _room(c, fmt, cuts))
@@ -109,34 +108,17 @@ def estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many,
     steps = cuts.positions / fmt.step
     mma = steps * cost.step_cycles(block, fmt, column_tiles, cuts.width, fmt.step // 2, steps)
     sums = rows * 8 * block.column_warps * column_tiles
-    seconds = cost.seconds(
-        block,
-        card,
-        blocks * splits,
-        stages,
-        mma,
-        both._replace(
-            rounds=both.rounds - 1,
-            instructions=both.instructions * (1 + cost.CROWDED * (both.rounds > 2)),
-        ),
-        1.5 * cost.PER_TABLE * stages,
-        sums,
-    )
+    crowding = 1 + cost.CROWDED * (both.rounds > 2)
+    staging = both._replace(rounds=both.rounds - 1, instructions=both.instructions * crowding)
+    tables = 1.5 * cost.PER_TABLE * stages
+    seconds = cost.seconds(block, card, blocks * splits, stages, mma, staging, tables, sums)
     seconds += cost.finishing_seconds(splits, finish.bytes_per_split(swapped))
     x_table = cuts.columns + chunks * cuts.rows
     return seconds, Counts(column_tiles, chunks, splits, cuts.tiles, x_table, *x[:2], *dy[:2])
 
 
-def _candidate(
-    c: Correlation,
-    card: Card,
-    fmt: Format,
-    seconds: float,
-    block: Block,
-    tile: tiling.Tile,
-    box: tiling.Box,
-    counts: Counts,
-) -> Candidate:
+def _candidate(c: Correlation, card: Card, fmt: Format, cut: Cut[Counts]) -> Candidate:
+    seconds, block, tile, box, counts = cut
     route = finish.route(c.swapped(), card, counts.splits, SCRATCH)
     c = route.correlation.swapped()
 
@@ -144,21 +126,9 @@ def _candidate(
     channel_blocks = ceil_div(c.channels, counts.chunks * fmt.chunk)
     steps, share = math.prod(tile) // fmt.step, ceil_div(counts.tiles, counts.splits)
     params = tiling.parameters_of(c, tile, box)
-    params += [
-        *divisor(row_blocks),
-        *divisor(channel_blocks),
-        *divisor(c.groups),
-        counts.tiles,
-        share,
-    ]
-    params += [
-        c.filters,
-        c.channels,
-        counts.chunks,
-        steps * block.rows,
-        counts.x_table,
-        route.split_stride,
-    ]
+    params += [*divisor(row_blocks), *divisor(channel_blocks), *divisor(c.groups)]
+    params += [counts.tiles, share, c.filters, c.channels, counts.chunks]
+    params += [steps * block.rows, counts.x_table, route.split_stride]
     params += [*parameters.view(c.x), *parameters.view(c.y), *parameters.view(c.w)]
     x, dy = _operands(c, fmt)
     tap_strides = [abs(axis.w_stride) for axis in c.axes if axis.taps > 1]
@@ -172,20 +142,11 @@ def _candidate(
         "WRITE_WIDTH": 1,
         "MERGED_PHASES": 1,
     }
+    boxes = math.prod(axis.boxes for axis in box)
+    blocks = row_blocks * channel_blocks * boxes * c.groups * counts.splits
+    arrays, shared = (c.x, c.y, c.bias, c.w), block.cells * fmt.cell_bytes
     launch = parameters.launch(
-        ("gemm/weight_gradient.cu", "gemm_weight_gradient"),
-        card,
-        c,
-        (c.x, c.y, c.bias, c.w),
-        constants,
-        params,
-        row_blocks
-        * channel_blocks
-        * math.prod(axis.boxes for axis in box)
-        * c.groups
-        * counts.splits,
-        block.threads,
-        block.cells * fmt.cell_bytes,
+        SOURCE, card, c, arrays, constants, params, blocks, block.threads, shared
     )
     method = tiling.explain(block, fmt, tile, box, counts.chunks, counts.splits)
     return Candidate("gemm", method, seconds, (launch, *route.launches), route.scratch)
