@@ -221,7 +221,7 @@ def lower(problem: Problem, workspace_limit: int) -> Correlation:
         groups=settings.groups,
         filters=filters,
         channels=channels,
-        axes=tuple(axes) or (Axis(),),
+        axes=_merge_pointwise(axes, unshared) or (Axis(),),
         x=x,
         w=w,
         y=y,
@@ -238,6 +238,32 @@ def lower(problem: Problem, workspace_limit: int) -> Correlation:
 def no_bias(dtype: np.dtype[Any]) -> View:
     """A null bias. It has a type, so that one compiled kernel serves with and without."""
     return View(NOTHING, dtype, 0, 0, 0, 0)
+
+
+def _merge_pointwise(axes: list[Axis], unshared: Unshared) -> tuple[Axis, ...]:
+    """Join neighbouring axes that the filter does not span, where they are one run of memory."""
+
+    def pointwise(a: Axis) -> bool:
+        return (a.taps, a.stride, a.up, a.before, a.fold) == (
+            1,
+            1,
+            1,
+            0,
+            (0, 0),
+        ) and a.inputs == a.outputs
+
+    merged: list[Axis] = []
+    for axis in axes:
+        n, outer = axis.inputs, merged[-1] if merged else None
+        runs_on = outer and (outer.x_stride, outer.y_stride) == (
+            n * axis.x_stride,
+            n * axis.y_stride,
+        )
+        if runs_on and not unshared and pointwise(axis) and pointwise(merged[-1]):
+            n *= merged.pop().inputs
+            axis = axis._replace(inputs=n, outputs=n)
+        merged.append(axis)
+    return tuple(merged)
 
 
 def _view(array: Array, place: int, group_axis: int, group_size: int) -> View:

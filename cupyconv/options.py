@@ -60,9 +60,11 @@ class Settings:
 
 def freeze(value: Any) -> Any:
     """Turn lists and arrays into tuples, so that they can key a cache."""
+    if type(value) is int:
+        return value
     if hasattr(value, "tolist"):
         value = value.tolist()
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, (list, tuple, range)):
         return tuple(map(freeze, value))
     return value if isinstance(value, Hashable) else repr(value)  # which every check will refuse
 
@@ -108,9 +110,9 @@ def per_axis(name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
 
 def scalar(name: str, value: Any, dtype: np.dtype[Any]) -> complex:
     """Check `alpha` or `beta` against the type of the result."""
-    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+    if isinstance(value, (np.ndarray, np.generic)) and value.ndim == 0:
         value = value.item()
-    if not isinstance(value, int | float | complex):
+    if not isinstance(value, (int, float, complex)):
         raise TypeError(f"{name} must be a Python or NumPy number, not {type(value).__name__}.")
     if dtype.kind == "c":
         return complex(value)

@@ -46,6 +46,7 @@ class DeviceProgram:
         size = math.prod(result.shape) * result.dtype.itemsize
         self._allocation = (result.shape, result.dtype, result.strides, size)
         self._scratch = candidate.scratch
+        self._last_scaled: tuple[object, list[tuple[Any, ...]]] = None, []
 
     def endangered(self, inputs: tuple[Any, ...], out: Any) -> list[int]:
         """Which of (first, second, bias) writing `out` might change."""
@@ -64,7 +65,7 @@ class DeviceProgram:
         if type(alpha) is type(beta) is int and alpha == 1 and beta == 0:
             steps = self._plain_steps
         else:
-            steps = self._steps(*check_scalars(self.problem, alpha, beta, out))
+            steps = self._scaled_steps(check_scalars(self.problem, alpha, beta, out))
         if out is None:
             out = runtime.empty(*self._allocation)
         arrays: tuple[Any, ...] = (first, second, bias, out, None)
@@ -89,16 +90,14 @@ class DeviceProgram:
             for launch in self.candidate.launches
         ]
 
-    def _steps(self, alpha: complex, beta: complex) -> list[tuple[Any, ...]]:
-        """The launches, with the scalars given to the last one: it writes the result."""
-        steps = self._plain_steps
-        if not steps:
-            return steps
-        *front, _, shared = steps[-1]
-        return [
-            *steps[:-1],
-            (*front, self._record(self.candidate.launches[-1], alpha, beta), shared),
-        ]
+    def _scaled_steps(self, scalars: tuple[complex, complex]) -> list[tuple[Any, ...]]:
+        """The launches, with alpha and beta given to the last one: it writes the result."""
+        last_scalars, steps = self._last_scaled
+        if scalars != last_scalars and self._plain_steps:
+            *steps, (*front, _, shared) = self._plain_steps
+            steps.append((*front, self._record(self.candidate.launches[-1], *scalars), shared))
+            self._last_scaled = scalars, steps
+        return steps
 
     @functools.cached_property
     def _spans(self) -> list[tuple[int, int]]:

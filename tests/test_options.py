@@ -74,6 +74,16 @@ def test_one_and_three_axes(device, algo, n, k):
     compare(device, algo, (3, 9, *n), (5, 9, *k))
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+def test_pointwise_with_48_filters(device, pretend_card, algo, dtype, channels_last):
+    pretend_card(runtime.card(0).arch, multiprocessors=1)
+    x_shape, w_shape = (2, 128, 3, 7, 12), (48, 128, 1, 1, 1)
+    if channels_last:
+        x_shape, w_shape = (2, 3, 7, 12, 128), (48, 1, 1, 1, 128)
+    compare(device, algo, x_shape, w_shape, dtype, padding=(1, 0, 0), channels_last=channels_last)
+
+
 @pytest.mark.parametrize("rank", [4, 8])
 def test_high_rank(device, rank):
     compare(

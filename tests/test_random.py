@@ -57,7 +57,11 @@ def test_random_geometry(device, pretend_card, seed):
     terms = expected(direction, *[np.abs(widen(a)) ** 2 for a in arrays], **options)
     size = max(np.linalg.norm(wanted), np.sqrt(terms.sum()))
     for candidate in (direct[0], gemm[rng.integers(len(gemm))]):
-        result = device.get(DeviceProgram(problem, candidate).run(*args[:2], None, None, 1, 0))
+        program = DeviceProgram(problem, candidate)
+        result = program.run(*args[:2], None, None, 1, 0)
+        if seed % 2:  # twice the result, less what is there already
+            program.run(*args[:2], None, result, 2, -1)
+        result = device.get(result)
         assert np.linalg.norm(widen(result) - wanted) <= TOLERANCE[result.dtype.name] * size, (
             candidate.method
         )

@@ -1,6 +1,7 @@
 // Turns sums that wait in scratch (x) into the result (y), one output a thread.
 // It adds the partial sums of a split reduction in a fixed order, so that the bits repeat.
-// With FOLDED it also adds each padding cell of an input gradient to the cell that it copied.
+// It also adds each padding cell of an input gradient to the cell that it copied, along the
+// dimensions whose bits are set in FOLDED.
 #include "geometry.cuh"
 #include "output.cuh"
 
@@ -22,24 +23,28 @@ DEVICE void add_cells(const Params& p, const Index* index, const X* x, AccurateS
   if constexpr (D == DIMENSIONS) {
 #pragma unroll(FOLDED ? 1 : 8)
     for (Index split = 0; split < p.splits; ++split) sum.add(x[split * p.split_stride]);
-  } else if constexpr (!FOLDED) {
+  } else if constexpr (!(FOLDED >> D & 1)) {
     add_cells<D + 1>(p, index, x + index[D] * p.dimension[D].x_stride, sum);
   } else {
     const Dimension& d = p.dimension[D];
-    Index size = d.size.value, i = index[D], mirror = mirror_of(p.boundary, size, i);
-    bool interior =
-        i > d.after && i > d.before && size - 1 - i > d.after && size - 1 - i > d.before;
-    bool periodic = !interior && d.before + d.after > 0 && p.boundary != EDGE;
-    Index period = periodic ? period_of(p.boundary, size) : 1;
-    bool mirrored = periodic && p.boundary != WRAP && mirror >= size && mirror < period;
-    // The cells that copy i form one arithmetic progression, or two.
+    Index size = d.size.value, i = index[D], margin = d.before > d.after ? d.before : d.after;
+    // The cells that stand for i form one arithmetic progression, or two with a mirror image.
+    Index first = i + d.before, end = first + 1, period = 1, mirrored = -1;
+    if (p.boundary == EDGE) {
+      if (i == 0) first = 0;
+      if (i == size - 1) end += d.after;
+    } else if (i <= margin || size - 1 - i <= margin) {
+      Index mirror = mirror_of(p.boundary, size, i);
+      period = period_of(p.boundary, size), end = d.before + size + d.after;
+      first = floor_modulo(first, period);
+      if (p.boundary != WRAP && mirror >= size && mirror < period)
+        mirrored = floor_modulo(mirror + d.before, period);
+    }
 #pragma unroll 1
-    for (int image = 0; image <= mirrored; ++image) {
-      Index cell = i == 0 ? 0 : i + d.before;
-      if (periodic) cell = floor_modulo((image ? mirror : i) + d.before, period);
-      Index end = d.before + (periodic || i == size - 1 ? size + d.after : i + 1);
-#pragma unroll 1
-      for (; cell < end; cell += period) add_cells<D + 1>(p, index, x + cell * d.x_stride, sum);
+    for (Index cell = first; cell >= 0;) {
+      if (cell < end) add_cells<D + 1>(p, index, advance(x, d.x_stride, cell), sum);
+      cell += period;
+      if (cell >= end) cell = mirrored, mirrored = -1;
     }
   }
 }

@@ -54,13 +54,14 @@ def route(c: Correlation, card: Card, splits: int, array: int) -> Route:
     params = [outputs, splits, split_stride, c.y.offset, parameters.boundary(c)]
     for d in order:
         params += [*divisor(real_sizes[d]), *folds[d], strides[d], sizes[d][1], bias_strides[d]]
+    folded = sum(any(folds[d]) << place for place, d in enumerate(order))
     sums = View(array, sum_type(c.dtype), 0, strides[0], strides[1], strides[2])
     launch = parameters.launch(
         ("finish.cu", "finish_sums"),
         card,
         c,
         (sums, no_bias(c.dtype), c.bias, c.y),
-        {"THREADS": THREADS, "DIMENSIONS": len(sizes), "FOLDED": c.folds},
+        {"THREADS": THREADS, "DIMENSIONS": len(sizes), "FOLDED": folded},
         params,
         ceil_div(outputs, THREADS),
         THREADS,

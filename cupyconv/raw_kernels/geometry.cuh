@@ -108,6 +108,7 @@ DEVICE Index mirror_of(int boundary, Index size, Index index) {
 }
 
 DEVICE Index floor_modulo(Index number, Index period) {
+  if (within(number, period)) return number;
   Index remainder = number % period;
   return remainder < 0 ? remainder + period : remainder;
 }

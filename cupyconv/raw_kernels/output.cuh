@@ -33,8 +33,14 @@ DEVICE Value scaled(Value factor, Value value) {
 // With beta = 0 the old contents may be NaN, and must not be read.
 DEVICE bool keeps_old(const Scalars& scalars) { return scalars.beta != Value{}; }
 
-DEVICE void write(Y* to, Value biased_sum, const Scalars& scalars) {
+template <bool KEEPS_OLD>
+DEVICE Y blend(Value biased_sum, Y old, const Scalars& scalars) {
   Value value = scaled(scalars.alpha, biased_sum);
-  if (keeps_old(scalars)) value = value + scaled(scalars.beta, convert<Value>(*to));
-  *to = convert<Y>(value);
+  if (KEEPS_OLD) value = value + scaled(scalars.beta, convert<Value>(old));
+  return convert<Y>(value);
+}
+
+DEVICE void write(Y* to, Value biased_sum, const Scalars& scalars) {
+  *to = keeps_old(scalars) ? blend<true>(biased_sum, *to, scalars)
+                           : blend<false>(biased_sum, {}, scalars);
 }

@@ -22,11 +22,6 @@ DEVICE long long opaque(long long value) {
   return value;
 }
 
-template <class T>
-DEVICE T* global_pointer(long long address) {
-  return static_cast<T*>(__cvta_global_to_generic(address));
-}
-
 // Loads BYTES read-only bytes into whole words if `present`, and otherwise zeroes them. Unlike an
 // `if`, it leaves the compiler one straight run of loads. A miss brings the whole line into L2.
 #define LOAD_IF(instruction, flag, ...)                                                           \

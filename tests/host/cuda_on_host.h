@@ -178,15 +178,11 @@ inline unsigned shared_address(const void* pointer) {
   return static_cast<const char*>(pointer) - host::shared;
 }
 inline long long opaque(long long value) { return value; }
-template <class T>
-T* global_pointer(long long address) {
-  return reinterpret_cast<T*>(address);
-}
 template <int BYTES>
 static void load_if(bool present, long long address, unsigned* to) {
   memset(to, 0, (BYTES + 3) / 4 * 4);
   if (present && address % BYTES) host::fail("a misaligned load");
-  if (present) memcpy(to, global_pointer<void>(address), BYTES);
+  if (present) memcpy(to, reinterpret_cast<void*>(address), BYTES);
 }
 inline float half_to_float(unsigned short bits) { return host::bits_as<_Float16>(bits); }
 inline unsigned short float_to_half(float value) {

@@ -107,8 +107,14 @@ def suitable(
         block for shape in shapes for tier in tiers if (block := _fit(shape, tier, fmt, card))
     ]
     rows = filters * fmt.parts
-    likely = [b for b in blocks if (rows < 64 if b.rows == 16 else b.rows < 2 * rows)]
+    likely = [block for block in blocks if _suits(block.rows, rows)]
     return tuple(likely or blocks)
+
+
+def _suits(block_rows: int, rows: int) -> bool:
+    if block_rows == 48:  # it fits few tiles well, so it has to save padding
+        return bool(ceil_div(rows, 48) * 48 < ceil_div(rows, 32) * 32)
+    return rows < 64 if block_rows == 16 else block_rows < 2 * rows
 
 
 def _fit(shape: Shape, tier: Tier, fmt: Format, card: Card) -> Block | None:

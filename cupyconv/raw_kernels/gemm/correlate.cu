@@ -28,7 +28,7 @@ struct Tables {
   i64 patch[PATCH_TABLE];
   Steps steps[2];  // of one box, and of the next
 };
-static_assert(STEP_TABLE <= THREADS && THREADS % ROWS == 0);
+static_assert(STEP_TABLE <= THREADS && ROWS <= THREADS);
 
 // Fills the tables for a box, and returns how many of its taps reach this tile.
 DEVICE int open_box(const Params& p, const Index (&first_output)[4], int index, i64* patch,
@@ -55,23 +55,24 @@ DEVICE int open_box(const Params& p, const Index (&first_output)[4], int index, 
 constexpr int PACKED_STEP = SLICES * ROWS;  // units
 
 DEVICE void copy_filters(const Unit* packed, const int* filter_of_step, int steps) {
-  constexpr int AT_ONCE = THREADS / ROWS, BATCH = 4;
+  constexpr int AT_ONCE = THREADS / ROWS, COPIERS = AT_ONCE * ROWS, DEPTH = 4;
+  if (threadIdx.x >= COPIERS) return;
   i64 source = opaque(i64(packed + threadIdx.x % ROWS));
   Unit* cell = shared_cells() + threadIdx.x;
 #pragma unroll 1
   for (int first = threadIdx.x / ROWS; first < steps;
-       first += BATCH * AT_ONCE, cell += BATCH * THREADS) {
-    u32 filters[BATCH];
+       first += DEPTH * AT_ONCE, cell += DEPTH * COPIERS) {
+    u32 filters[DEPTH];
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i)
+    for (int i = 0; i < DEPTH; ++i)
       filters[i] = filter_of_step[smaller(first + i * AT_ONCE, steps - 1)];
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
+    for (int i = 0; i < DEPTH; ++i) {
       const Unit* from =
-          global_pointer<const Unit>(source + u64(filters[i]) * (PACKED_STEP * sizeof(Unit)));
+          reinterpret_cast<const Unit*>(source + u64(filters[i]) * (PACKED_STEP * sizeof(Unit)));
 #pragma unroll
       for (int slice = 0; slice < SLICES; ++slice) {
-        Unit* to = cell + i * THREADS + slice * SLICE_PITCH;
+        Unit* to = cell + i * COPIERS + slice * SLICE_PITCH;
         if (first + i * AT_ONCE >= steps) continue;
         if constexpr (ARCH >= 80) copy_async(to, from + slice * ROWS);
         else *to = from[slice * ROWS];

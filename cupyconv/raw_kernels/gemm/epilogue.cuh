@@ -19,32 +19,73 @@ static_assert(sizeof(Epilogue) <= SLICES * SLICE_PITCH * sizeof(Unit) && FILTERS
 
 DEVICE Epilogue& epilogue() { return *reinterpret_cast<Epilogue*>(dynamic_shared()); }
 
-// A thread takes WIDTH neighbouring columns, and goes down their rows.
-template <int WIDTH, class ValueAt>
-DEVICE void write_along_columns(Y* y, i64 row_stride, int columns, Value alpha, ValueAt value_at) {
+constexpr int BATCH = 8;
+
+// Writes a thread's vectors `first` to `count`, of WIDTH elements, in batches of SIZE.
+// Vector i goes `offset(i)` bytes from y; with ROWS_FASTEST that may be NOWHERE.
+// `biased_sum(i, element)` reads the tile.
+template <int WIDTH, bool KEEPS_OLD, int SIZE = BATCH, class Offset, class BiasedSum>
+DEVICE void write_vectors(Y* y, int first, int count, const Scalars& scalars, Offset offset,
+                          BiasedSum biased_sum) {
   struct alignas(WIDTH * sizeof(Y)) Vector {
     Y element[WIDTH];
   };
-  constexpr int SPAN = Y_COLUMNS / WIDTH, LANES = SPAN <= 32 ? 32 : SPAN <= 64 ? 64 : 128;
-  constexpr int AT_ONCE = THREADS / LANES;
-  static_assert(FILTERS % AT_ONCE == 0);
-  int first_row = threadIdx.x / LANES;
+  // A load cannot overtake a store, so a whole batch is read before any of it is written.
 #pragma unroll 1
-  for (int column = threadIdx.x % LANES * WIDTH; column < columns; column += LANES * WIDTH) {
-    if (!exists(epilogue().offsets[column])) continue;
-    Y* to = advance(plus_bytes(y, epilogue().offsets[column]), row_stride, first_row);
-    Vector vectors[FILTERS / AT_ONCE];
+  for (; first + SIZE <= count; first += SIZE) {
+    Vector vectors[SIZE] = {};
+    i64 offsets[SIZE];
 #pragma unroll
-    for (int row = 0; row < FILTERS; row += AT_ONCE) {
-#pragma unroll
-      for (int i = 0; i < WIDTH; ++i) {
-        Value value = value_at(first_row + row, column + i) + epilogue().bias[first_row + row];
-        vectors[row / AT_ONCE].element[i] = convert<Y>(scaled(alpha, value));
-      }
+    for (int i = 0; i < SIZE; ++i) {
+      offsets[i] = offset(first + i);
+      if (KEEPS_OLD && (!ROWS_FASTEST || exists(offsets[i])))
+        vectors[i] = *reinterpret_cast<Vector*>(plus_bytes(y, offsets[i]));
     }
 #pragma unroll
-    for (int row = 0; row < FILTERS; row += AT_ONCE)
-      *reinterpret_cast<Vector*>(advance(to, row_stride, row)) = vectors[row / AT_ONCE];
+    for (int i = 0; i < SIZE; ++i)
+#pragma unroll
+      for (int j = 0; j < WIDTH; ++j)
+        vectors[i].element[j] =
+            blend<KEEPS_OLD>(biased_sum(first + i, j), vectors[i].element[j], scalars);
+#pragma unroll
+    for (int i = 0; i < SIZE; ++i)
+      if (!ROWS_FASTEST || exists(offsets[i]))
+        *reinterpret_cast<Vector*>(plus_bytes(y, offsets[i])) = vectors[i];
+  }
+  if constexpr (SIZE > 1)
+    write_vectors<WIDTH, KEEPS_OLD, 1>(y, first, count, scalars, offset, biased_sum);
+}
+
+// A thread takes WIDTH neighbouring columns and goes down some of their rows; or, with
+// ROWS_FASTEST, one row and some of its columns.
+template <int WIDTH, bool KEEPS_OLD, class ValueAt>
+DEVICE void write_tile_by(Y* y, const Scalars& scalars, int rows, i64 row_stride, int columns,
+                          ValueAt value_at) {
+  const Epilogue& e = epilogue();
+  if constexpr (ROWS_FASTEST) {
+    constexpr int TEAMS = THREADS / FILTERS, SHARE = (Y_COLUMNS + TEAMS - 1) / TEAMS;
+    int row = threadIdx.x % FILTERS, first = threadIdx.x / FILTERS * SHARE;
+    if (row >= rows) return;
+    Value bias = e.bias[row];
+    write_vectors<1, KEEPS_OLD>(
+        y + row * row_stride, 0, smaller(SHARE, columns - first), scalars,
+        [&](int i) { return e.offsets[first + i]; },
+        [&](int i, int) { return value_at(row, first + i) + bias; });
+  } else {
+    // Enough lanes to span the columns, but no team has less than a batch of rows.
+    constexpr int SPAN = Y_COLUMNS / WIDTH, SPANNING = SPAN <= 32 ? 32 : SPAN <= 64 ? 64 : 128;
+    constexpr int TEAMS = FILTERS % (BATCH * THREADS / SPANNING) ? 1 : THREADS / SPANNING;
+    constexpr int LANES = THREADS / TEAMS, SHARE = FILTERS / TEAMS;
+    int first = threadIdx.x / LANES * SHARE;
+#pragma unroll 1
+    for (int column = threadIdx.x % LANES * WIDTH; column < columns; column += LANES * WIDTH) {
+      if (!exists(e.offsets[column])) continue;
+      Y* top = advance(plus_bytes(y, e.offsets[column]), row_stride, first);
+      i64 pitch = opaque(row_stride * i64(sizeof(Y)));
+      write_vectors<WIDTH, KEEPS_OLD>(
+          top, 0, smaller(SHARE, rows - first), scalars, [&](int i) { return i * pitch; },
+          [&](int i, int j) { return value_at(first + i, column + j) + e.bias[first + i]; });
+    }
   }
 }
 
@@ -53,30 +94,14 @@ DEVICE void write_along_columns(Y* y, i64 row_stride, int columns, Value alpha, 
 template <class ValueAt>
 DEVICE void write_tile(Y* y, const Scalars& scalars, int rows, i64 row_stride, int columns,
                        bool vectors, ValueAt value_at) {
-  const Epilogue& e = epilogue();
-  if constexpr (ROWS_FASTEST) {
-    static_assert(THREADS % FILTERS == 0);
-    int row = threadIdx.x % FILTERS;
-    if (row >= rows) return;
-    Value bias = e.bias[row];
-    y += row * row_stride;
-#pragma unroll 8
-    for (int column = threadIdx.x / FILTERS; column < columns; column += THREADS / FILTERS)
-      if (exists(e.offsets[column]))
-        write(plus_bytes(y, e.offsets[column]), value_at(row, column) + bias, scalars);
-  } else if (rows == FILTERS && !keeps_old(scalars)) {
-    // The usual case, in a third of the instructions or fewer.
-    if (WRITE_WIDTH > 1 && vectors)
-      write_along_columns<WRITE_WIDTH>(y, row_stride, columns, scalars.alpha, value_at);
-    else write_along_columns<1>(y, row_stride, columns, scalars.alpha, value_at);
+  constexpr int WIDTH = ROWS_FASTEST ? 1 : WRITE_WIDTH;
+  if (keeps_old(scalars)) {
+    if (WIDTH > 1 && vectors)
+      write_tile_by<WIDTH, true>(y, scalars, rows, row_stride, columns, value_at);
+    else write_tile_by<1, true>(y, scalars, rows, row_stride, columns, value_at);
   } else {
-#pragma unroll 1
-    for (int column = threadIdx.x; column < columns; column += THREADS) {
-      if (!exists(e.offsets[column])) continue;
-      Y* to = plus_bytes(y, e.offsets[column]);
-#pragma unroll 4
-      for (int row = 0; row < rows; ++row, to += row_stride)
-        write(to, value_at(row, column) + e.bias[row], scalars);
-    }
+    if (WIDTH > 1 && vectors)
+      write_tile_by<WIDTH, false>(y, scalars, rows, row_stride, columns, value_at);
+    else write_tile_by<1, false>(y, scalars, rows, row_stride, columns, value_at);
   }
 }
