@@ -95,7 +95,8 @@ def _native(row: Row, x: Any, w: Any, dy: Any) -> Callable[[], torch.Tensor]:
 
 def _by_fft(row: Row, x: Any, w: Any, dy: Any) -> torch.Tensor:
     padded = [n + 2 * p for n, p in zip(x.shape[2:], row.padding, strict=True)]
-    sizes = [scipy.fft.next_fast_len(n, real=True) for n in padded]
+    # cuFFT's real transforms are much quicker at even sizes.
+    sizes = [2 * scipy.fft.next_fast_len(-(-n // 2), real=True) for n in padded]
 
     def spectrum(t: torch.Tensor, group_axis: int, pad: bool = False) -> torch.Tensor:
         if pad and any(row.padding):
@@ -104,6 +105,8 @@ def _by_fft(row: Row, x: Any, w: Any, dy: Any) -> torch.Tensor:
         return torch.fft.rfftn(t, sizes).unflatten(group_axis, (row.groups, -1))
 
     def product(rule: str, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        if rule == "ngc,ngf->gfc" and 1 in (a.shape[2], b.shape[2]):
+            return (a[:, :, None] * b[:, :, :, None]).sum(0)  # einsum is up to 60 times slower
         return torch.einsum(rule.replace(",", "...,").replace("->", "...->") + "...", a, b)
 
     if row.direction == "forward":
