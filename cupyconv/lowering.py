@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -54,10 +53,8 @@ class Axis(NamedTuple):
     w_stride: int = 0
     y_stride: int = 0
     position_stride: int = 0  # of unshared filters
-    fold: tuple[int, int] = (
-        0,
-        0,
-    )  # outputs at each end that are padding, to be added to their source
+    # The outputs at each end that are padding, to be added to the cells that they copy.
+    fold: tuple[int, int] = (0, 0)
 
     @property
     def tap_step(self) -> int:
@@ -140,9 +137,6 @@ class Correlation:
         step = self.y.channel if self.filters > 1 else self.y.group
         spatial = [abs(axis.y_stride) for axis in self.axes if axis.outputs > 1]
         return self.filters * self.groups > 1 and abs(step) < min(spatial, default=math.inf)
-
-    def with_axes(self, axes: Iterable[Axis]) -> Correlation:
-        return replace(self, axes=tuple(axes))
 
     def swapped(self) -> Correlation:
         """Turn a weight gradient into a correlation that writes dw, or turn that back.
@@ -244,24 +238,19 @@ def _merge_pointwise(axes: list[Axis], unshared: Unshared) -> tuple[Axis, ...]:
     """Join neighbouring axes that the filter does not span, where they are one run of memory."""
 
     def pointwise(a: Axis) -> bool:
-        return (a.taps, a.stride, a.up, a.before, a.fold) == (
-            1,
-            1,
-            1,
-            0,
-            (0, 0),
-        ) and a.inputs == a.outputs
+        unpadded = a.before == 0 and a.fold == (0, 0) and a.inputs == a.outputs
+        return unpadded and a.taps == a.stride == a.up == 1
+
+    def joins(outer: Axis, inner: Axis) -> bool:
+        n = inner.inputs
+        one_run = outer.x_stride == n * inner.x_stride and outer.y_stride == n * inner.y_stride
+        return one_run and pointwise(outer) and pointwise(inner)
 
     merged: list[Axis] = []
     for axis in axes:
-        n, outer = axis.inputs, merged[-1] if merged else None
-        runs_on = outer and (outer.x_stride, outer.y_stride) == (
-            n * axis.x_stride,
-            n * axis.y_stride,
-        )
-        if runs_on and not unshared and pointwise(axis) and pointwise(merged[-1]):
-            n *= merged.pop().inputs
-            axis = axis._replace(inputs=n, outputs=n)
+        if merged and not unshared and joins(merged[-1], axis):
+            size = merged.pop().inputs * axis.inputs
+            axis = axis._replace(inputs=size, outputs=size)
         merged.append(axis)
     return tuple(merged)
 

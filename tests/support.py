@@ -4,6 +4,10 @@ import ml_dtypes
 import numpy as np
 
 import cupyconv as cc
+from cupyconv import planner
+from cupyconv.problem import Array, describe
+
+import host
 
 BFLOAT16 = ml_dtypes.bfloat16
 TOLERANCE = {"float16": 1e-3, "bfloat16": 4e-3, "float32": 2e-6, "float64": 1e-13}
@@ -76,6 +80,18 @@ def compare(device, algos, x_shape, w_shape, dtype="f4", passes=PASSES, toleranc
             result = device.get(call(direction, *on_device, algo=algo, **options))
             assert result.dtype == dtype
             assert_close(result, wanted, tolerance, per_sample=direction != "grad_weight")
+
+
+def planned(name, first, second, shape=None, card=host.CARDS[90], dtype="f4", **options):
+    """The candidate chosen for contiguous arrays of these shapes, which are never allocated."""
+    dtype = np.dtype(dtype)
+    arrays = [
+        Array(
+            s, tuple(int(np.prod(s[a + 1 :])) * dtype.itemsize for a in range(len(s))), dtype, 0, 0
+        )
+        for s in (first, second)
+    ]
+    return planner.candidates(describe(name, (*arrays, None, None), shape, options), card)[0]
 
 
 def channels_last_view(device, array):

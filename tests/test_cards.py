@@ -4,12 +4,11 @@ import re
 
 import numpy as np
 import pytest
-from test_plan import planned
 
 from cupyconv import runtime
 
 import host
-from support import BFLOAT16, compare
+from support import BFLOAT16, compare, planned
 
 FORMATS = [("f2", "full"), (BFLOAT16, "full"), ("f4", "full"), ("f4", "tf32"), ("f8", "full")]
 

@@ -6,25 +6,11 @@ import numpy as np
 import pytest
 
 import cupyconv as cc
-from cupyconv import planner
-from cupyconv.problem import Array, describe
 
 import host
-from support import assert_close, channels_last_view, operands
+from support import assert_close, channels_last_view, operands, planned
 
 X, W = (2, 16, 8, 12), (32, 16, 3, 3)
-
-
-def planned(name, first, second, shape=None, card=host.CARDS[90], dtype="f4", **options):
-    """The candidate chosen for contiguous arrays of these shapes, which are never allocated."""
-    dtype = np.dtype(dtype)
-    arrays = [
-        Array(
-            s, tuple(int(np.prod(s[a + 1 :])) * dtype.itemsize for a in range(len(s))), dtype, 0, 0
-        )
-        for s in (first, second)
-    ]
-    return planner.candidates(describe(name, (*arrays, None, None), shape, options), card)[0]
 
 
 def test_plan_explains_and_runs(device):

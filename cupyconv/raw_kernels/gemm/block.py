@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cupyconv.candidate import Card
-from cupyconv.lowering import View
+from cupyconv.lowering import Correlation, View
 from cupyconv.raw_kernels.gemm.formats import Format
 from cupyconv.raw_kernels.parameters import Constants, ceil_div
 
@@ -141,6 +141,10 @@ class Operand(NamedTuple):
     channels: int
     strides: tuple[int, ...]  # spatial
     format: Format
+
+    @classmethod
+    def input_of(cls, c: Correlation, fmt: Format) -> Operand:
+        return cls(c.x, c.channels, tuple(axis.x_stride for axis in c.axes), fmt)
 
     @property
     def ragged(self) -> bool:

@@ -100,10 +100,6 @@ def _room(cuts: Cuts) -> Many:
     return chunks
 
 
-def _input(c: Correlation, fmt: Format) -> Operand:
-    return Operand(c.x, c.channels, tuple(axis.x_stride for axis in c.axes), fmt)
-
-
 def _estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many, Counts]:
     block, all_chunks = cuts.block, ceil_div(c.channels, fmt.chunk)
     rows, threads = block.rows, block.threads
@@ -123,7 +119,8 @@ def _estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many
 
     steps = all_chunks * c.taps / math.prod(axis.up for axis in c.axes) / all_stages  # on average
     registers = block.spare_registers(fmt, column_tiles)
-    x = cost.loads(_input(c, fmt), block, chunks, cuts.rows, cuts.columns, cuts.row_span, registers)
+    operand = Operand.input_of(c, fmt)
+    x = cost.loads(operand, block, chunks, cuts.rows, cuts.columns, cuts.row_span, registers)
     staging = x._replace(
         instructions=x.instructions + cost.PER_FILTER_CELL * steps * rows / threads,
         bytes=x.bytes + steps * rows * fmt.cell_bytes,
@@ -146,7 +143,8 @@ def _candidate(c: Correlation, card: Card, fmt: Format, cut: Cut[Counts]) -> Can
     phases, last = c.filters // plain.filters, plain.axes[2]
     packing = pack.launch(c, card, fmt, block.rows, packed, phases, -last.w_stride)
     strides = (c.axes[1].taps * c.axes[2].taps, c.axes[2].taps, 1)
-    c = c.with_axes(axis._replace(w_stride=s) for axis, s in zip(c.axes, strides, strict=True))
+    axes = (axis._replace(w_stride=s) for axis, s in zip(c.axes, strides, strict=True))
+    c = replace(c, axes=tuple(axes))
 
     row_blocks = ceil_div(c.filters * fmt.parts, block.rows)
     parts = ceil_div(c.channels, counts.chunks * fmt.chunk)
@@ -163,7 +161,7 @@ def _candidate(c: Correlation, card: Card, fmt: Format, cut: Cut[Counts]) -> Can
     params += [*parameters.view(c.x), *parameters.view(c.y), *parameters.view(c.bias)]
     constants = {
         **block.constants(fmt, counts.column_tiles, steps, share, ragged),
-        **_input(c, fmt).constants("X", counts.depth, counts.rounds),
+        **Operand.input_of(c, fmt).constants("X", counts.depth, counts.rounds),
         **tiling.constants_of(c, box),
         "ROWS_FASTEST": plain.filters_are_fastest and plain.filters > 1,
         "MERGED_PHASES": phases,

@@ -23,7 +23,6 @@ LDMATRIX = 16.0  # of four warps, which share one port
 CONFLICT = 0.8  # extra time for a fragment that straddles two rows of a patch
 ISSUE = 1.0  # an instruction's share of its scheduler
 DELAY = 1.5  # and of its own warp's time
-ALONE = 1.0  # how much slower a warp multiplies with no other on its scheduler
 LINE = 0.6  # a line that loads touch
 SPILLED_LINE = 5.0  # one that finds no room in L1
 BYTE = 0.04  # from L2, with all multiprocessors loading
@@ -110,7 +109,7 @@ def seconds(
     mma = stages * mma * (threads / 128)
     spilled = np.maximum(staging.lines / staging.rounds - block.cache_bytes / 128 / resident, 0)
     waits = STAGE + ROUND * (staging.rounds - 1) + SPILLED_LINE * spilled
-    path = ALONE * mma + DELAY * instructions + stages * waits + BLOCK
+    path = mma + DELAY * instructions + stages * waits + BLOCK
     slots = mma + ISSUE / 128 * threads * instructions + LINE * stages * staging.lines
     shared = _soft_maximum(slots, BYTE * stages * staging.bytes)
     queue = np.ceil(blocks / card.multiprocessors)

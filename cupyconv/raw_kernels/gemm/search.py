@@ -1,7 +1,7 @@
 """The ways to cut up a problem that are worth costing, as flat NumPy arrays.
 
 A *cut* is a block, a tile of outputs and a box of taps. Some hundreds are costed at once, so that a
-new shape is planned in under a millisecond.
+new shape is planned in about a millisecond.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ def _tiles(batch: int, sizes: tuple[int, ...], capacity: int, multiple: int) -> 
     for d, h, w in faces:
         unit = multiple // math.gcd(multiple, d * h * w)
         if most_units := capacity // (d * h * w * unit):
-            found.add((unit * _even(-(-batch // unit), most_units), d, h, w))
+            found.add((unit * _even(ceil_div(batch, unit), most_units), d, h, w))
     return found
 
 

@@ -72,8 +72,8 @@ def _room(c: Correlation, fmt: Format, cuts: Cuts) -> Many:
 
 
 def _operands(c: Correlation, fmt: Format) -> tuple[Operand, Operand]:
-    x = Operand(c.x, c.channels, tuple(axis.x_stride for axis in c.axes), fmt)
-    return x, Operand(c.y, c.filters, tuple(axis.y_stride for axis in c.axes), fmt)
+    dy = Operand(c.y, c.filters, tuple(axis.y_stride for axis in c.axes), fmt)
+    return Operand.input_of(c, fmt), dy
 
 
 def _estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many, Counts]:
