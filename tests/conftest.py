@@ -56,11 +56,11 @@ def device():
 
 @pytest.fixture
 def pretend_card(device, monkeypatch):
-    """Call it with an architecture to plan for that card, wherever the kernels then run."""
+    """Call it to plan for another architecture, or for this card with some facts changed."""
 
-    def pretend(arch, **facts):
-        card = host.CARDS[arch]._replace(**facts)
+    def pretend(arch=None, **facts):
         real = runtime.card(0)
+        card = (host.CARDS[arch] if arch else real)._replace(**facts)
         if card.arch > real.arch or card.shared_per_multiprocessor > real.shared_per_multiprocessor:
             pytest.skip(f"{real.name} cannot run the plans of {card.name}")
         monkeypatch.setattr(runtime, "card", lambda device: card)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import cupyconv as cc
-from cupyconv import runtime
 
 from support import (
     BFLOAT16,
@@ -53,7 +52,7 @@ def test_stride_and_dilation(device, algo, stride, dilation):
 def test_transpose_whose_phases_share_their_inputs(
     device, pretend_card, dtype, taps, padding, channels_last
 ):
-    pretend_card(runtime.card(0).arch, multiprocessors=1)
+    pretend_card(multiprocessors=1)
     options = {"stride": 2, "padding": padding, "groups": 2}
     _, w, x = operands((2, 64, 6, 40), (16, 32, 2, taps), dtype, **options)
     bias = random(np.random.default_rng(1), 64, dtype)
@@ -77,7 +76,7 @@ def test_one_and_three_axes(device, algo, n, k):
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("dtype", ["f2", "f4"])
 def test_pointwise_with_48_filters(device, pretend_card, algo, dtype, channels_last):
-    pretend_card(runtime.card(0).arch, multiprocessors=1)
+    pretend_card(multiprocessors=1)
     x_shape, w_shape = (2, 128, 3, 7, 12), (48, 128, 1, 1, 1)
     if channels_last:
         x_shape, w_shape = (2, 3, 7, 12, 128), (48, 1, 1, 1, 128)

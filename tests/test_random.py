@@ -47,7 +47,7 @@ def test_random_geometry(device, pretend_card, seed):
         "grad_weight": (cc.conv_grad_weight, x, dy, w_shape),
     }[direction]
     # On a small card a small problem is cut up as a large one is on a large card.
-    pretend_card(runtime.card(0).arch, multiprocessors=int(rng.choice([1, 4, 132])))
+    pretend_card(multiprocessors=int(rng.choice([1, 4, 132])))
     problem = cc.plan(function, *args, **options)._program.problem
     found = planner.candidates(problem, runtime.card(0), count=40)
     direct, gemm = ([c for c in found if c.algo == algo] for algo in ("direct", "gemm"))
