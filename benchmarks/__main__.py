@@ -12,11 +12,11 @@ import cupy as cp
 
 import cupyconv as cc
 from benchmarks import measure, workloads
-from benchmarks.workloads import Row
+from benchmarks.workloads import PoolRow, Row
 
 
 class Result(NamedTuple):
-    row: Row
+    row: Row | PoolRow
     algo: str
     seconds: float
     error: float
@@ -33,13 +33,17 @@ class Result(NamedTuple):
         return self.error <= measure.TOLERANCE[self.row.precision]
 
 
-def run(row: Row, algo: str, peers: str) -> Result:
+def run(row: Row | PoolRow, algo: str, peers: str) -> Result:
     arrays = row.arrays()
-    function, *args = row.call(*arrays)
+    calls = row.calls(*arrays)
     options = row.options if algo == "auto" else {**row.options, "algo": algo}
+    function, *args = calls[-1]
     wanted = measure.expected(row, *arrays)
     error = measure.error(row, function(*args, **options), wanted)
-    seconds = measure.seconds(row, lambda: function(*args, **options))
+    if len(calls) == 1:  # a tiny call would show the cost of a loop
+        seconds = measure.seconds(row, lambda: function(*args, **options))
+    else:
+        seconds = measure.seconds(row, lambda: [f(*rest, **options) for f, *rest in calls])
     peer = workloads.stored_peer(row)
     if peers != "stored" or peer is None:
         from benchmarks import peers as live  # imports PyTorch

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cupy as cp
 import numpy as np
 
-from benchmarks.workloads import Row
+from benchmarks.workloads import PoolRow, Row
 
 TOLERANCE = {"fp32": 2e-6, "fp64": 1e-13, "tf32": 1e-3, "bf16": 4e-3, "fp16": 1e-3}
 
@@ -20,11 +21,11 @@ PEAK_FLOPS = {"fp32": 890e12 / 4, "fp64": 65e12, "tf32": 478e12, "bf16": 890e12,
 PEAK_BYTES = 2.97e12
 
 
-def floor_seconds(row: Row) -> float:
+def floor_seconds(row: Row | PoolRow) -> float:
     return max(row.flops / PEAK_FLOPS[row.precision], row.bytes / PEAK_BYTES)
 
 
-def seconds(row: Row, work: Callable[[], object]) -> float:
+def seconds(row: Row | PoolRow, work: Callable[[], object]) -> float:
     work()
     return host_seconds(work) if row.family == "tiny" else device_seconds(work)
 
@@ -55,8 +56,42 @@ def host_seconds(work: Callable[[], object], calls: int = 200, repeats: int = 15
     return statistics.median(times)
 
 
-def expected(row: Row, *arrays: Any) -> Any:
-    """The result in float64, from one cuBLAS product for each tap. SciPy would take hours."""
+def expected(row: Row | PoolRow, *arrays: Any) -> Any:
+    """The result in float64, a tap at a time on the GPU. SciPy would take hours."""
+    return _pooled(row, *arrays) if isinstance(row, PoolRow) else _convolved(row, *arrays)
+
+
+def _unpadded(row: Row | PoolRow, x: Any) -> Any:
+    return x[..., *[slice(p, p + n) for p, n in zip(row.padding, row.x_shape[2:], strict=True)]]
+
+
+def _pooled(row: PoolRow, x: Any, dy: Any) -> Any:
+    def padded(array: Any, value: float) -> Any:
+        return cp.pad(
+            array, [(0, 0), (0, 0), *[(p, p) for p in row.padding]], constant_values=value
+        )
+
+    def tap_views(array: Any) -> Iterator[Any]:
+        for tap in np.ndindex(row.window):
+            sizes = zip(tap, dy.shape[2:], row.stride, strict=True)
+            yield array[..., *[slice(t, t + (o - 1) * s + 1, s) for t, o, s in sizes]]
+
+    inside = padded(cp.ones((1, 1, *x.shape[2:])), row.mode == "average_inc_pad")
+    x, dy = padded(x.astype("f8"), -np.inf if row.mode == "max" else 0), dy.astype("f8")
+    count = sum(tap_views(inside)) if row.mode.startswith("average") else 1
+    y = functools.reduce(cp.maximum if row.mode == "max" else cp.add, tap_views(x)) / count
+    if row.direction == "forward":
+        return y
+    dx, unclaimed = cp.zeros_like(x), dy / count
+    for values, gradient in zip(tap_views(x), tap_views(dx), strict=True):
+        share = unclaimed * (values == y) if row.mode == "max" else unclaimed
+        gradient += share
+        if row.mode == "max":
+            unclaimed = unclaimed - share
+    return _unpadded(row, dx)
+
+
+def _convolved(row: Row, *arrays: Any) -> Any:
     x, w, dy = (array.astype("f8", order="C") for array in arrays)
     x = cp.pad(x, [(0, 0), (0, 0), *[(p, p) for p in row.padding]])
     result = {"forward": dy, "grad_input": x, "grad_weight": w}[row.direction]
@@ -77,12 +112,10 @@ def expected(row: Row, *arrays: Any) -> Any:
             pieces = math.gcd(y.shape[-1], 64)
             a, b = (m.reshape(*m.shape[:3], pieces, -1).swapaxes(2, 3) for m in (y, columns))
             w[..., *tap] = (a @ b.swapaxes(3, 4)).sum((0, 2)).reshape(w.shape[:2])
-    if row.direction == "grad_input":
-        return x[..., *[slice(p, p + n) for p, n in zip(row.padding, row.x_shape[2:], strict=True)]]
-    return result
+    return _unpadded(row, x) if row.direction == "grad_input" else result
 
 
-def error(row: Row, result: Any, wanted: Any) -> float:
+def error(row: Row | PoolRow, result: Any, wanted: Any) -> float:
     """The relative L2 error: of the worst sample, or of the whole weight gradient."""
     samples = 1 if row.direction == "grad_weight" else len(wanted)
     wrong, right = (a.reshape(samples, -1) for a in (result.astype("f8") - wanted, wanted))

@@ -10,20 +10,20 @@ import scipy.fft
 import torch
 
 from benchmarks import measure
-from benchmarks.workloads import Row
+from benchmarks.workloads import PoolRow, Row
 
 NAMES = ("torch", "torch_relayout", "torch_no_cudnn", "torch_fft")
 
 
 def fastest(
-    row: Row, names: tuple[str, ...], arrays: tuple[Any, ...], wanted: Any
+    row: Row | PoolRow, names: tuple[str, ...], arrays: tuple[Any, ...], wanted: Any
 ) -> tuple[str, float]:
     """The quickest of the named peers that can compute the row, and its seconds."""
     tensors = [_tensor(array) for array in arrays]
     truth = torch.from_dlpack(wanted)
     times = {}
     for name in names:
-        work = _work(name, row, *tensors)
+        work = (_pooling if isinstance(row, PoolRow) else _work)(name, row, *tensors)
         if work is not None:
             with _settings(name, row):
                 # Loose on purpose: a peer has to compute the same thing, not keep our contract.
@@ -41,7 +41,7 @@ def _tensor(array: Any) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def _settings(name: str, row: Row) -> Iterator[None]:
+def _settings(name: str, row: Row | PoolRow) -> Iterator[None]:
     tf32 = row.precision == "tf32"
     torch.backends.cuda.matmul.allow_tf32 = tf32
     limit = 0 if row.precision == "fp32" else 10  # 0 tries every cuDNN engine; 10 is the default
@@ -49,6 +49,34 @@ def _settings(name: str, row: Row) -> Iterator[None]:
         name != "torch_no_cudnn", benchmark=True, benchmark_limit=limit, allow_tf32=tf32
     ):
         yield
+
+
+def _pooling(name: str, row: PoolRow, x: Any, dy: Any) -> Callable[[], torch.Tensor] | None:
+    """The operators that autograd would call, without its cost on the host."""
+    if name != "torch":
+        return None
+    geometry, shape = [row.window, row.stride, row.padding], x.shape
+    if x.ndim == 3:  # as PyTorch itself does
+        x, dy = x.unsqueeze(2), dy.unsqueeze(2)
+        geometry = [(unit, *values) for unit, values in zip((1, 1, 0), geometry, strict=True)]
+    rank = x.ndim - 2
+    if row.mode == "max":
+        operator, settings = f"max_pool{rank}d_with_indices", ([1] * rank, False)
+    else:
+        operator, settings = f"avg_pool{rank}d", (False, row.mode == "average_inc_pad", None)
+    forward, backward = (
+        getattr(torch.ops.aten, operator + end).default for end in ("", "_backward")
+    )
+    y_shape = row.y_shape
+
+    def work() -> torch.Tensor:
+        result = forward(x, *geometry, *settings)
+        y, *indices = result if row.mode == "max" else [result]
+        if row.direction == "forward":
+            return y.view(y_shape)
+        return backward(dy, x, *geometry, *settings, *indices).view(shape)
+
+    return work
 
 
 def _work(name: str, row: Row, x: Any, w: Any, dy: Any) -> Callable[[], torch.Tensor] | None:

@@ -19,7 +19,7 @@ import cupyconv as cc
 HERE = Path(__file__).parent
 DTYPES = {"fp32": "f4", "fp64": "f8", "tf32": "f4", "bf16": ml_dtypes.bfloat16, "fp16": "f2"}
 LAYOUTS = ("first", "last")
-PASSES = ("forward", "grad_input", "grad_weight")
+PASSES = ("forward", "grad_input", "grad_weight", "both")  # "both" is pooling and its gradient
 
 
 class Row(NamedTuple):
@@ -59,29 +59,73 @@ class Row(NamedTuple):
         return elements * np.dtype(DTYPES[self.precision]).itemsize
 
     def arrays(self) -> tuple[Any, ...]:
-        """Random x, w and dy. A channels-last array keeps its channels-first shape."""
-        random = cp.random.default_rng(0)
+        """Random x, w and dy."""
+        return random_arrays(self, self.x_shape, self.w_shape, self.y_shape)
 
-        def make(shape: tuple[int, ...]) -> Any:
-            last = self.layout == "last"
-            array = random.standard_normal((shape[0], *shape[2:], shape[1]) if last else shape)
-            array = array.astype(DTYPES[self.precision])
-            return cp.moveaxis(array, -1, 1) if last else array
-
-        return tuple(map(make, (self.x_shape, self.w_shape, self.y_shape)))
-
-    def call(self, x: Any, w: Any, dy: Any) -> tuple[Any, ...]:
-        """cupyconv's function for this pass, then its positional arguments."""
+    def calls(self, x: Any, w: Any, dy: Any) -> list[tuple[Any, ...]]:
+        """What is timed: each of cupyconv's functions, then its positional arguments."""
         return {
-            "forward": (cc.conv, x, w),
-            "grad_input": (cc.conv_grad_input, dy, w, self.x_shape),
-            "grad_weight": (cc.conv_grad_weight, x, dy, self.w_shape),
+            "forward": [(cc.conv, x, w)],
+            "grad_input": [(cc.conv_grad_input, dy, w, self.x_shape)],
+            "grad_weight": [(cc.conv_grad_weight, x, dy, self.w_shape)],
         }[self.direction]
+
+
+class PoolRow(NamedTuple):
+    family: str
+    case: str
+    precision: str
+    layout: str
+    direction: str
+    x_shape: tuple[int, ...]
+    window: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    mode: str
+
+    flops = 0
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"stride": self.stride, "padding": self.padding, "mode": self.mode}
+
+    @property
+    def y_shape(self) -> tuple[int, ...]:
+        return cc.plan(
+            cc.pool, np.broadcast_to(0.0, self.x_shape), self.window, **self.options
+        ).shape
+
+    @property
+    def bytes(self) -> int:
+        """The gradient of a maximum reads x again."""
+        x, y = math.prod(self.x_shape), math.prod(self.y_shape)
+        elements = x + y if self.direction == "forward" else 2 * (x + y) + x * (self.mode == "max")
+        return elements * np.dtype(DTYPES[self.precision]).itemsize
+
+    def arrays(self) -> tuple[Any, ...]:
+        """Random x and dy."""
+        return random_arrays(self, self.x_shape, self.y_shape)
+
+    def calls(self, x: Any, dy: Any) -> list[tuple[Any, ...]]:
+        both = [(cc.pool, x, self.window), (cc.pool_grad, x, dy, self.window)]
+        return both[:1] if self.direction == "forward" else both
+
+
+def random_arrays(row: Row | PoolRow, *shapes: tuple[int, ...]) -> tuple[Any, ...]:
+    """A channels-last array keeps its channels-first shape."""
+    random, last = cp.random.default_rng(0), row.layout == "last"
+
+    def make(shape: tuple[int, ...]) -> Any:
+        array = random.standard_normal((shape[0], *shape[2:], shape[1]) if last else shape)
+        array = array.astype(DTYPES[row.precision])
+        return cp.moveaxis(array, -1, 1) if last else array
+
+    return tuple(map(make, shapes))
 
 
 def rows(
     names: Sequence[str], precisions: Sequence[str], layouts: Sequence[str], passes: Sequence[str]
-) -> Iterator[Row]:
+) -> Iterator[Row | PoolRow]:
     """The rows of the named families and cases; of all if none is named."""
     families = tomllib.loads((HERE / "workloads.toml").read_text())
     known = {*families, *itertools.chain(*families.values())}
@@ -91,16 +135,21 @@ def rows(
         for case, spec in cases.items():
             if names and not {family, case} & set(names):
                 continue
-            per_axis = [
+            stride, padding, dilation, window = (
                 tuple(np.broadcast_to(spec.get(name, default), len(spec["x"]) - 2).tolist())
-                for name, default in (("stride", 1), ("padding", 0), ("dilation", 1))
-            ]
-            shapes = tuple(spec["x"]), tuple(spec["w"])
-            for kind in itertools.product(precisions, layouts, passes):
-                yield Row(family, case, *kind, *shapes, *per_axis, spec.get("groups", 1))
+                for name, default in (("stride", 1), ("padding", 0), ("dilation", 1), ("window", 1))
+            )
+            for *kind, direction in itertools.product(precisions, layouts, passes):
+                head = family, case, *kind, direction, tuple(spec["x"])
+                if "window" in spec and direction in ("forward", "both"):
+                    yield PoolRow(*head, window, stride, padding, spec["mode"])
+                elif "w" in spec and direction != "both":
+                    yield Row(
+                        *head, tuple(spec["w"]), stride, padding, dilation, spec.get("groups", 1)
+                    )
 
 
-def stored_peer(row: Row) -> tuple[str, float] | None:
+def stored_peer(row: Row | PoolRow) -> tuple[str, float] | None:
     """The row's fastest peer in peer_times.csv, and its seconds. float16 borrows bfloat16's."""
     key = [row.family, row.case, row.precision.replace("fp16", "bf16"), row.layout, row.direction]
     with (HERE / "peer_times.csv").open() as file:

@@ -1,15 +1,33 @@
-"""Convolution, its two gradients and transposed convolution for CuPy arrays."""
+"""Convolution, transposed convolution and pooling, with their gradients, for CuPy arrays."""
 
-from cupyconv.ops import clear_caches, conv, conv_grad_input, conv_grad_weight, conv_transpose, plan
+from cupyconv import dnn, theano
+from cupyconv.comparison import Comparison
+from cupyconv.ops import (
+    clear_caches,
+    compare,
+    conv,
+    conv_grad_input,
+    conv_grad_weight,
+    conv_transpose,
+    plan,
+    pool,
+    pool_grad,
+)
 from cupyconv.planner import Plan
 
 __all__ = [
+    "Comparison",
     "Plan",
     "clear_caches",
+    "compare",
     "conv",
     "conv_grad_input",
     "conv_grad_weight",
     "conv_transpose",
+    "dnn",
     "plan",
+    "pool",
+    "pool_grad",
+    "theano",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple, Protocol
 
 # A launch names its arrays by their place in (first, second, bias, result, None, *scratch).
 FIRST, SECOND, BIAS, RESULT, NOTHING, SCRATCH = range(6)
@@ -35,14 +36,39 @@ class Launch(NamedTuple):
     params: bytes  # the fields of `Params` that follow alpha and beta
 
 
+class Built(Protocol):
+    """A cuFFT plan or a cuDNN graph."""
+
+    workspace: int  # bytes
+
+    def run(self, stream: int, addresses: list[int]) -> None:
+        """The last address is the work area. Only one thread at a time calls this."""
+
+
+class Job(Hashable, Protocol):
+    """Work for a library, as a value. `str` describes it."""
+
+    def build(self) -> Built: ...
+
+
+class Call(NamedTuple):
+    job: Job
+    arrays: tuple[int, ...]
+
+
 class Candidate(NamedTuple):
-    """One way to compute a problem. Its last launch writes the result."""
+    """One way to compute a problem. The kernels that write the result apply alpha and beta."""
 
     algo: str
     method: str  # for people
     seconds: float  # an estimate, good only for ranking
-    launches: tuple[Launch, ...]
+    launches: tuple[Launch | Call, ...]
     scratch: tuple[int, ...]  # the bytes of each scratch array
+    reserve: int = 0  # bytes set aside for a library's work area, whose size shows once it is built
+
+    @property
+    def planned_bytes(self) -> int:
+        return sum(self.scratch) + self.reserve
 
 
 class UnsupportedError(ValueError):

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupyconv.candidate import BIAS, FIRST, NOTHING, RESULT, SECOND
-from cupyconv.problem import Array, Problem
+from cupyconv.arrays import Array
+from cupyconv.candidate import BIAS, FIRST, NOTHING, RESULT, SECOND, UnsupportedError
+from cupyconv.problem import Problem
 
 
 class Unshared(enum.IntEnum):
@@ -37,6 +38,11 @@ class View(NamedTuple):
     channel: int
     conjugate: bool = False
     misalignment: int = 0
+
+    def moved(self, outer: int, group: int, channel: int, elements: int = 0) -> View:
+        """The view that starts at these indices, and so many elements further on."""
+        shift = outer * self.outer + group * self.group + channel * self.channel + elements
+        return self._replace(offset=self.offset + shift)
 
 
 class Axis(NamedTuple):
@@ -90,6 +96,7 @@ class Correlation:
     weight_gradient: bool  # y is given, and w is to be found
     tf32: bool
     workspace_limit: int
+    problem: Problem  # what it was lowered from
 
     @property
     def folds(self) -> bool:
@@ -132,11 +139,35 @@ class Correlation:
         return self.channels * math.prod([axis.taps_per_output for axis in self.axes])
 
     @property
+    def reach(self) -> int:
+        """The largest count or coordinate, even in a tile that overhangs the array."""
+        reaches = [
+            max(
+                a.inputs,
+                abs(a.before),
+                a.up**2,
+                (a.outputs + 1024 * max(a.up, a.dilation)) * a.stride,
+                (a.taps + a.up) * a.dilation,
+            )
+            for a in self.axes
+        ]
+        return max(self.batch, self.channels, *reaches)
+
+    @property
     def filters_are_fastest(self) -> bool:
         """Whether neighbours in y's memory differ in their filter rather than their position."""
         step = self.y.channel if self.filters > 1 else self.y.group
         spatial = [abs(axis.y_stride) for axis in self.axes if axis.outputs > 1]
         return self.filters * self.groups > 1 and abs(step) < min(spatial, default=math.inf)
+
+    def require_tuned_kind(self) -> None:
+        """Refuse what only the general kernel takes."""
+        if self.dtype.kind in "iu":
+            raise UnsupportedError("has no integer arithmetic")
+        if self.unshared:
+            raise UnsupportedError("cannot take unshared filters")
+        if len(self.axes) > 3:
+            raise UnsupportedError("takes up to 3 spatial axes")
 
     def swapped(self) -> Correlation:
         """Turn a weight gradient into a correlation that writes dw, or turn that back.
@@ -226,6 +257,7 @@ def lower(problem: Problem, workspace_limit: int) -> Correlation:
         weight_gradient=unknown == "w",
         tf32=settings.precision == "tf32",
         workspace_limit=workspace_limit,
+        problem=problem,
     )
 
 
@@ -256,7 +288,7 @@ def _merge_pointwise(axes: list[Axis], unshared: Unshared) -> tuple[Axis, ...]:
 
 
 def _view(array: Array, place: int, group_axis: int, group_size: int) -> View:
-    outer, channel = (stride // array.dtype.itemsize for stride in array.strides[:2])
+    outer, channel = array.steps[:2]
     group = group_size * (outer, channel)[group_axis]
     return View(place, array.dtype, 0, outer, group, channel, misalignment=array.misalignment)
 

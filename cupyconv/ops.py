@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex, Unpack
 
 from cupyconv import planner, runtime
-from cupyconv.options import Options, PerAxis
+from cupyconv.comparison import Comparison
+from cupyconv.options import Options, Padding, PerAxis
 from cupyconv.planner import Plan, execute
 
 
@@ -87,6 +88,63 @@ def conv_transpose(
     return execute("conv_transpose", x, w, bias, output_shape, every_option)
 
 
+def pool(
+    x: Any,
+    window: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    mode: str = "max",
+    ceil_mode: bool = False,
+    channels_last: bool = False,
+    algo: str = "auto",
+    out: Any = None,
+) -> Any:
+    """Reduce each window of `x` (N, C, *n) to one value. The stride defaults to the window.
+
+    >>> import cupyconv as cc
+    >>> cc.pool([[[1, 5, 2, 4, 3]]], 2)
+    array([[[5, 4]]])
+    >>> cc.pool([[[1.0, 5, 2, 4, 3]]], 2, mode="average_exc_pad", ceil_mode=True)
+    array([[[3., 3., 3.]]])
+
+    The modes are "max", "sum", "average_inc_pad" and "average_exc_pad". Padding never wins a
+    maximum. With `ceil_mode`, the last window may overhang the input.
+    """
+    options = _pool_options(stride, padding, mode, ceil_mode, channels_last, algo, out)
+    return execute("pool", x, None, None, window, options)
+
+
+def pool_grad(
+    x: Any,
+    dy: Any,
+    window: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    mode: str = "max",
+    ceil_mode: bool = False,
+    channels_last: bool = False,
+    algo: str = "auto",
+    out: Any = None,
+) -> Any:
+    """The gradient of `pool(x, window, ...)` with respect to `x`, given the gradient `dy`.
+
+    >>> import cupyconv as cc
+    >>> cc.pool_grad([[[1, 5, 4, 4, 3]]], [[[10, 20]]], 2)
+    array([[[ 0, 10, 20,  0,  0]]])
+
+    Of several equal maxima, the first in row-major order gets the gradient.
+    """
+    options = _pool_options(stride, padding, mode, ceil_mode, channels_last, algo, out)
+    return execute("pool_grad", x, dy, None, window, options)
+
+
+def _pool_options(*values: Any) -> dict[str, Any]:
+    names = "stride", "padding", "mode", "ceil_mode", "channels_last", "algo", "out"
+    return dict(zip(names, values, strict=True))
+
+
 def plan(call: Callable[..., Any], /, *args: Any, tune: bool = False, **kwargs: Any) -> Plan:
     """Check a call and choose its method without running it. Print the plan, or call it.
 
@@ -99,18 +157,41 @@ def plan(call: Callable[..., Any], /, *args: Any, tune: bool = False, **kwargs: 
     `tune=True` times the likeliest methods on these operands and keeps the fastest. The last bits
     of the result may then differ from one plan to the next.
     """
-    if call not in (conv, conv_grad_input, conv_grad_weight, conv_transpose):
-        raise TypeError(f"plan takes one of cupyconv's calls, such as cupyconv.conv, not {call!r}.")
+    return Plan(*_unpack("plan", call, args, kwargs), tune)
+
+
+def compare(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
+    """Run a call on every engine, and show each one's time, scratch and error against SciPy.
+
+    >>> import numpy as np, cupyconv as cc
+    >>> x, w = np.ones((1, 2, 9, 9)), np.ones((4, 2, 3, 3))
+    >>> [(row.algo, row.error) for row in cc.compare(cc.conv, x, w, stride=2)]
+    [('reference', 0.0)]
+
+    `out` is left as it is.
+    """
+    return Comparison(*_unpack("compare", call, args, kwargs))
+
+
+def _unpack(
+    caller: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[str, Any, Any, Any, Any, dict[str, Any]]:
+    """What `call` would pass to `execute`."""
+    if call not in (conv, conv_grad_input, conv_grad_weight, conv_transpose, pool, pool_grad):
+        raise TypeError(
+            f"{caller} takes one of cupyconv's calls, such as cupyconv.conv, not {call!r}."
+        )
     named = inspect.signature(call).bind(*args, **kwargs).arguments
-    options = named.pop("options", {})
-    if "output_padding" in named:
-        options["output_padding"] = named.pop("output_padding")
-    bias = named.pop("bias", None)
-    first, second, *shape = named.values()
-    return Plan(call.__name__, first, second, bias, shape[0] if shape else None, options, tune)
+    named |= named.pop("options", {})
+    first, *parameters = inspect.signature(call).parameters
+    operands = named.pop(first), None if call is pool else named.pop(parameters[0])
+    bias = named.pop("bias", None) if "bias" in parameters else None
+    shapes = {"x_shape", "w_shape", "output_shape", "window"}.intersection(parameters)
+    shape = named.pop(shapes.pop(), None) if shapes else None
+    return call.__name__, *operands, bias, shape, named
 
 
 def clear_caches() -> None:
     """Forget every remembered plan and kernel. Existing `Plan` objects keep working."""
     planner.forget()
-    runtime.load.cache_clear()
+    runtime.forget()

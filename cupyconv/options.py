@@ -14,11 +14,14 @@ PADDINGS = ("valid", "same", "half", "full", "causal")
 BOUNDARIES = ("constant", "reflect", "symmetric", "edge", "wrap")
 ALGOS = ("auto", "gemm", "direct", "fft", "cudnn")
 PRECISIONS = ("full", "tf32")
+POOL_ALGOS = ("auto", "direct", "cudnn")
+POOL_MODES = ("max", "sum", "average_inc_pad", "average_exc_pad")
 
 # Keeps the product of any two of stride, dilation and padding within the kernels' 64 bits.
 MAX_STEP = 2**31 - 1
 
 PerAxis: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+Padding: TypeAlias = str | SupportsIndex | Sequence[PerAxis]
 Pairs: TypeAlias = tuple[tuple[int, int], ...]
 
 
@@ -27,7 +30,7 @@ class Options(TypedDict, total=False):
 
     stride: PerAxis
     dilation: PerAxis
-    padding: str | SupportsIndex | Sequence[PerAxis]
+    padding: Padding
     boundary: str
     groups: SupportsIndex
     unshared: bool
@@ -54,8 +57,30 @@ class Settings:
     flip: bool
     channels_last: bool
     algo: str
+    engines: tuple[str, ...]  # those that may compute it
     precision: str
     workspace_limit: int | None
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    """Checked options of pooling, with one entry for each spatial axis."""
+
+    window: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: str | Pairs
+    mode: str
+    ceil_mode: bool
+    channels_last: bool
+    algo: str
+    may_be_empty: bool  # a window that does not fit gives no outputs, and no error
+
+
+@dataclass(frozen=True)
+class Among:
+    """An adapter's `algo`: "auto", but only among these engines."""
+
+    engines: tuple[str, ...]
 
 
 def freeze(value: Any) -> Any:
@@ -76,19 +101,36 @@ def check(options: Mapping[str, Any], rank: int) -> Settings:
         close = difflib.get_close_matches(name, known, n=1)
         remedy = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
         raise TypeError(f"there is no option {name!r}. {remedy}")
-    limit = options.get("workspace_limit")
+    limit, algo = options.get("workspace_limit"), options.get("algo", "auto")
+    among = algo if isinstance(algo, Among) else Among(ALGOS[1:])
+    algo = "auto" if algo is among else choice("algo", algo, ALGOS)
     return Settings(
         stride=per_axis("stride", options.get("stride", 1), rank, least=1),
         dilation=per_axis("dilation", options.get("dilation", 1), rank, least=1),
         padding=_padding(options.get("padding", "valid"), rank),
-        boundary=_choice("boundary", options.get("boundary", "constant"), BOUNDARIES),
+        boundary=choice("boundary", options.get("boundary", "constant"), BOUNDARIES),
         groups=integer("groups", options.get("groups", 1), least=1),
         unshared=_flag("unshared", options.get("unshared", False)),
         flip=_flag("flip", options.get("flip", False)),
         channels_last=_flag("channels_last", options.get("channels_last", False)),
-        algo=_choice("algo", options.get("algo", "auto"), ALGOS),
-        precision=_choice("precision", options.get("precision", "full"), PRECISIONS),
+        algo=algo,
+        engines=among.engines if algo == "auto" else (algo,),
+        precision=choice("precision", options.get("precision", "full"), PRECISIONS),
         workspace_limit=None if limit is None else integer("workspace_limit", limit, least=0),
+    )
+
+
+def check_pool(window: Any, options: Mapping[str, Any], rank: int) -> PoolSettings:
+    stride = options.get("stride")
+    return PoolSettings(
+        window=per_axis("window", window, rank, least=1),
+        stride=per_axis("stride", window if stride is None else stride, rank, least=1),
+        padding=_padding(options.get("padding", 0), rank),
+        mode=choice("mode", options.get("mode", "max"), POOL_MODES),
+        ceil_mode=_flag("ceil_mode", options.get("ceil_mode", False)),
+        channels_last=_flag("channels_last", options.get("channels_last", False)),
+        algo=choice("algo", options.get("algo", "auto"), POOL_ALGOS),
+        may_be_empty=options.get("may_be_empty", False),
     )
 
 
@@ -140,7 +182,7 @@ def _entries(name: str, value: Any, rank: int) -> tuple[Any, ...]:
 
 def _padding(value: Any, rank: int) -> str | Pairs:
     if isinstance(value, str):
-        return _choice("padding", value, PADDINGS)
+        return choice("padding", value, PADDINGS)
     pairs = []
     for entry in _entries("padding", value, rank):
         if isinstance(entry, tuple) and len(entry) != 2:
@@ -150,7 +192,7 @@ def _padding(value: Any, rank: int) -> str | Pairs:
     return tuple(pairs)
 
 
-def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return str(value)

@@ -4,31 +4,51 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from cupyconv import runtime
-from cupyconv.candidate import Candidate, Card, UnsupportedError
+from cupyconv import cudnn_engine, fft, runtime
+from cupyconv.arrays import Array
+from cupyconv.candidate import Call, Candidate, Card, UnsupportedError
 from cupyconv.lowering import Correlation, lower
 from cupyconv.options import freeze
-from cupyconv.problem import Array, Problem, describe
-from cupyconv.program import DeviceProgram, HostProgram, Program, check_scalars
-from cupyconv.raw_kernels import finish, gemm, general
+from cupyconv.pool_problem import POOLS, PoolProblem, describe_pool
+from cupyconv.problem import Problem, describe
+from cupyconv.program import AnyProblem, DeviceProgram, HostProgram, Program, check_scalars
+from cupyconv.raw_kernels import finish, gemm, general, pool
 
 # Each engine offers up to the given number of candidates, or raises UnsupportedError.
 ENGINES: dict[str, Callable[[Correlation, Card, int], list[Candidate]]] = {
     "direct": general.candidates,
     "gemm": gemm.candidates,
+    "fft": fft.candidates,
+    "cudnn": cudnn_engine.candidates,
+}
+POOL_ENGINES: dict[str, Callable[[PoolProblem, Card, int], list[Candidate]]] = {
+    "direct": pool.candidates,
+    "cudnn": cudnn_engine.pool_candidates,
 }
 
 
-def candidates(problem: Problem, card: Card, count: int = 1) -> list[Candidate]:
+def candidates(problem: AnyProblem, card: Card, count: int = 1) -> list[Candidate]:
     """The ways to compute a problem, fastest first by estimate. This needs no GPU."""
-    name, algo = problem.operation.name, problem.settings.algo
-    limit = problem.settings.workspace_limit
-    if algo != "auto" and algo not in ENGINES:
-        raise ValueError(f"{name}: this version has no {algo!r} engine. Use algo='auto'.")
+    name, algo = problem.name, problem.settings.algo
+    try:
+        if isinstance(problem, PoolProblem):
+            found = POOL_ENGINES["direct" if algo == "auto" else algo](problem, card, count)
+        else:
+            found = _convolutions(problem, card, count)
+    except UnsupportedError as error:
+        raise ValueError(
+            f"{name}: algo={algo!r} {error}. algo='direct' takes everything."
+        ) from None
+    return sorted(found, key=lambda candidate: candidate.seconds)
+
+
+def _convolutions(problem: Problem, card: Card, count: int) -> list[Candidate]:
+    algo, limit = problem.settings.algo, problem.settings.workspace_limit
     limit = card.memory // 4 if limit is None else limit
     correlation = lower(problem, limit)
     if 0 in (*problem.x.shape, *problem.w.shape):
@@ -37,24 +57,21 @@ def candidates(problem: Problem, card: Card, count: int = 1) -> list[Candidate]:
     def check_scratch(least: int) -> None:
         if least > limit:
             raise ValueError(
-                f"{name}: algo={algo!r} needs {least} bytes of scratch, but workspace_limit is "
-                f"{limit}. Raise the limit."
+                f"{problem.name}: algo={algo!r} needs {least} bytes of scratch, but "
+                f"workspace_limit is {limit}. Raise the limit."
             )
 
     if correlation.folds:  # every engine holds the padded gradient, whose size may be absurd
         check_scratch(finish.bytes_per_split(correlation))
     found = []
-    for engine in ENGINES if algo == "auto" else [algo]:
+    for engine in problem.settings.engines:
         try:
             found += ENGINES[engine](correlation, card, count)
-        except UnsupportedError as error:
+        except UnsupportedError:
             if algo != "auto":
-                raise ValueError(
-                    f"{name}: algo={algo!r} {error}. algo='direct' takes everything."
-                ) from None
-    check_scratch(min(sum(candidate.scratch) for candidate in found))
-    fitting = [candidate for candidate in found if sum(candidate.scratch) <= limit]
-    return sorted(fitting, key=lambda candidate: candidate.seconds)
+                raise
+    check_scratch(min(candidate.planned_bytes for candidate in found))
+    return [candidate for candidate in found if candidate.planned_bytes <= limit]
 
 
 def execute(
@@ -66,16 +83,21 @@ def execute(
     options: Any,
     plan: Plan | None = None,
 ) -> Any:
-    """Run one public call. Every microsecond here shows in a small call. It consumes `options`."""
-    given_out, alpha, beta = None, 1, 0
+    """Run one public call. Every microsecond here shows in a small call. It consumes `options`.
+
+    `shape` is the result's shape if the call takes one, or the window of a pooling.
+    """
+    given_out, alpha, beta, blends = None, 1, 0, False
     if options:
         given_out = options.pop("out", None)
-        alpha, beta = options.pop("alpha", 1), options.pop("beta", 0)
+        if "alpha" in options or "beta" in options:
+            alpha, beta = options.pop("alpha", 1), options.pop("beta", 0)
+            blends = _blends(alpha, beta)
     if not type(first) is type(second) is runtime.device_array:
-        first, second = runtime.adopt(first), runtime.adopt(second)
+        first, second = _adopt(name, first, second)
     bias = None if bias is None else runtime.adopt(bias)
     out = None if given_out is None else runtime.adopt(given_out, writable=True)
-    program = _program_for(name, first, second, bias, out, shape, options)
+    program = _program_for(name, first, second, bias, out, shape, blends, options)
     if plan is not None:
         program = plan.substitute(program)
     if out is None:
@@ -84,20 +106,37 @@ def execute(
     inputs = first, second, bias
     if endangered := program.endangered(inputs, out):
         first, second, bias = (a.copy("K") if i in endangered else a for i, a in enumerate(inputs))
-        program = _program_for(name, first, second, bias, out, shape, options)
+        program = _program_for(name, first, second, bias, out, shape, blends, options)
     program.run(first, second, bias, out, alpha, beta)
     return given_out
 
 
+def _blends(alpha: Any, beta: Any) -> bool:
+    plain = isinstance(alpha, (int, float)) and isinstance(beta, (int, float))
+    return not (plain and alpha == 1 and beta == 0)
+
+
+def _adopt(name: str, first: Any, second: Any) -> tuple[Any, Any]:
+    return runtime.adopt(first), None if name == "pool" else runtime.adopt(second)
+
+
 def _program_for(
-    name: str, first: Any, second: Any, bias: Any, out: Any, shape: Any, options: dict[str, Any]
+    name: str,
+    first: Any,
+    second: Any,
+    bias: Any,
+    out: Any,
+    shape: Any,
+    blends: bool,
+    options: dict[str, Any],
 ) -> Program:
     signature = runtime.signature
     call = (
         name,
         shape,
+        blends,
         signature(first),
-        signature(second),
+        None if second is None else signature(second),
         None if bias is None else signature(bias),
         None if out is None else signature(out),
     )
@@ -110,9 +149,10 @@ def _program_for(
 
 @functools.lru_cache(maxsize=2048, typed=True)
 def _choose(call: tuple[Any, ...], /, **options: Any) -> Program:
-    name, shape, *arrays = call
+    name, shape, blends, *arrays = call
     first, second, bias, out = (fields and Array(*fields) for fields in arrays)
-    problem = describe(name, (first, second, bias, out), shape, options)
+    describer = describe_pool if name in POOLS else describe
+    problem = describer(name, (first, second, bias, out), shape, options, blends)
     if first.device is None:
         return HostProgram(problem)
     return DeviceProgram(problem, candidates(problem, runtime.card(first.device))[0])
@@ -154,7 +194,7 @@ class Plan:
         options: dict[str, Any],
         tune: bool,
     ) -> None:
-        first, second = runtime.adopt(first), runtime.adopt(second)
+        first, second = _adopt(name, first, second)
         bias = None if bias is None else runtime.adopt(bias)
         out = options.pop("out", None)
         self._needs_out = out is not None
@@ -162,35 +202,45 @@ class Plan:
         self._scalars = {"alpha": options.pop("alpha", 1), "beta": options.pop("beta", 0)}
         self._name, self._shape = name, freeze(shape)
         self._options = {key: freeze(value) for key, value in options.items()}
-        self._program = _program_for(name, first, second, bias, out, self._shape, self._options)
-        check_scalars(self._program.problem, out=out, **self._scalars)
+        self._program = _program_for(
+            name, first, second, bias, out, self._shape, _blends(**self._scalars), self._options
+        )
+        check_scalars(self.problem, out=out, **self._scalars)
         if tune and isinstance(self._program, DeviceProgram):
             self._program = _fastest(self._program, first, second, bias)
 
     @property
+    def problem(self) -> AnyProblem:
+        return self._program.problem
+
+    @property
+    def candidate(self) -> Candidate:
+        return self._program.candidate
+
+    @property
     def algo(self) -> str:
-        """The engine: "gemm", "direct", or "reference" for NumPy arrays."""
-        return self._program.candidate.algo
+        """The engine: "gemm", "direct", "fft", "cudnn", or "reference" for NumPy arrays."""
+        return self.candidate.algo
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the result."""
-        return self._program.problem.result.shape
+        return self.problem.result.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of the result."""
-        return self._program.problem.result.dtype
+        return self.problem.result.dtype
 
     @property
     def workspace(self) -> int:
-        """The bytes of scratch memory that one call takes."""
-        return sum(self._program.candidate.scratch)
+        """The bytes of scratch memory that one call takes. cuFFT or cuDNN is asked its share."""
+        return self._program.workspace
 
     def __call__(
         self,
         first: Any,
-        second: Any,
+        second: Any = None,
         /,
         bias: Any = None,
         *,
@@ -202,6 +252,10 @@ class Plan:
             raise ValueError(
                 f"{self._name} was planned with out, and a plan holds no arrays. Pass out."
             )
+        if self._name in POOLS and not (bias is alpha is beta is None):
+            raise TypeError(f"{self._name} takes no bias, alpha or beta.")
+        if (second is None) != (self._name == "pool"):
+            raise TypeError(f"{self._name} was planned for {_operands(self.problem)}.")
         options = {**self._options, **self._scalars, "out": out}
         if alpha is not None:
             options["alpha"] = alpha
@@ -211,8 +265,11 @@ class Plan:
 
     def substitute(self, program: Program) -> Program:
         """The planned program, unless the arrays of this call lie otherwise in memory."""
-        planned, problem = self._program.problem, program.problem
+        planned, problem = self.problem, program.problem
         if problem is planned or problem == planned:
+            return self._program
+        # Only cuDNN is planned differently for alpha and beta.
+        if self.algo != "cudnn" and replace(problem, blends=planned.blends) == planned:
             return self._program
         if _operands(problem) != _operands(planned):
             raise ValueError(
@@ -222,25 +279,28 @@ class Plan:
         return program
 
     def __repr__(self) -> str:
-        problem, candidate = self._program.problem, self._program.candidate
-        settings = problem.settings
-        lines = [
-            f"{self._name}({_operands(problem)}) -> {self.shape} {self.dtype}",
-            f"  options  stride={settings.stride} dilation={settings.dilation} "
-            f"padding={problem.padding} boundary={settings.boundary!r} groups={settings.groups} "
-            f"flip={settings.flip} precision={settings.precision!r}",
-            f"  engine   {candidate.algo}: {candidate.method}",
+        problem, candidate = self.problem, self.candidate
+        steps = [
+            f"  call     {step.job}"
+            if isinstance(step, Call)
+            else f"  launch   {step.kernel.name}: {step.blocks} blocks of {step.threads} threads"
+            for step in candidate.launches
         ]
-        lines += [
-            f"  launch   {launch.kernel.name}: {launch.blocks} blocks of {launch.threads} threads"
-            for launch in candidate.launches
-        ]
-        return "\n".join([*lines, f"  scratch  {self.workspace:,} bytes"])
+        if len(steps) > 12:
+            steps[10:] = [f"  ...      and {len(steps) - 10} more"]
+        return "\n".join(
+            [
+                f"{self._name}({_operands(problem)}) -> {self.shape} {self.dtype}",
+                f"  options  {problem.summary}",
+                f"  engine   {candidate.algo}: {candidate.method}",
+                *steps,
+                f"  scratch  {self.workspace:,} bytes",
+            ]
+        )
 
 
-def _operands(problem: Problem) -> str:
-    names = (*problem.operation.parameters, "bias")
+def _operands(problem: AnyProblem) -> str:
     return ", ".join(
         f"{name} {array.shape} {array.dtype}"
-        for name, array in zip(names, problem.inputs, strict=False)
+        for name, array in zip(problem.input_names, problem.inputs, strict=False)
     )

@@ -6,51 +6,24 @@ N samples, C channels and F filters in G groups; per axis n inputs, k taps and o
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-import numpy as np
-
 from cupyconv import options as option_rules
+from cupyconv.arrays import (
+    Array,
+    Shape,
+    check_placement,
+    explained,
+    result_array,
+    result_type,
+    spatial_rank,
+)
 from cupyconv.options import Pairs, Settings
-from cupyconv.shapes import AxisRule
+from cupyconv.shapes import AxisRule, axis_rules
 
-MAX_RANK = 8
-MAX_ELEMENTS = 2**44  # far beyond any memory, and keeps every offset within 64 bits
-
-Shape: TypeAlias = tuple[int, ...]
 Role: TypeAlias = Literal["x", "w", "y"]
-
-
-class Array(NamedTuple):
-    """All that planning may know about an array."""
-
-    shape: Shape
-    strides: Shape  # in bytes
-    dtype: np.dtype[Any]
-    device: int | None  # None on the host
-    misalignment: int  # the address, modulo 16
-
-    def transposed(self, order: Sequence[int]) -> Array:
-        shape = tuple([self.shape[axis] for axis in order])
-        return Array(shape, tuple([self.strides[axis] for axis in order]), *self[2:])
-
-    @property
-    def channels_are_fastest(self) -> bool:
-        """Whether an (N, C, *n) array is beyond doubt channels-last in memory."""
-        cells = zip(self.shape[2:], self.strides[2:], strict=True)
-        spatial = [abs(stride) for size, stride in cells if size > 1 and stride]
-        return self.shape[1] > 1 and 0 < abs(self.strides[1]) < min(spatial, default=0)
-
-    @property
-    def span(self) -> tuple[int, int]:
-        """The bytes that the array lies within, counted from its first element."""
-        if 0 in self.shape:
-            return 0, 0
-        reach = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
-        return sum(min(r, 0) for r in reach), sum(max(r, 0) for r in reach) + self.dtype.itemsize
 
 
 class Operation(NamedTuple):
@@ -79,10 +52,25 @@ class Problem:
     w: Array  # (F, C/G, *k), followed by (*o) if unshared
     y: Array  # (N, F, *o)
     bias: Array | None
-    inputs: tuple[
-        Array, ...
-    ]  # the two operands and any bias, with their axes as the caller has them
+    inputs: tuple[Array, ...]  # the operands and any bias, with the caller's order of axes
     result: Array  # likewise
+    blends: bool  # alpha and beta may differ from 1 and 0
+
+    @property
+    def name(self) -> str:
+        return self.operation.name
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return (*self.operation.parameters, "bias")
+
+    @property
+    def summary(self) -> str:
+        s = self.settings
+        return (
+            f"stride={s.stride} dilation={s.dilation} padding={self.padding} "
+            f"boundary={s.boundary!r} groups={s.groups} flip={s.flip} precision={s.precision!r}"
+        )
 
     @property
     def unknown(self) -> Role:
@@ -107,6 +95,7 @@ def describe(
     arrays: tuple[Array, Array, Array | None, Array | None],
     shape: Any,
     options: Mapping[str, Any],
+    blends: bool = False,
 ) -> Problem:
     """Check a call on (first operand, second operand, bias, out), and describe it.
 
@@ -114,17 +103,11 @@ def describe(
     """
     operation = OPERATIONS[name]
     options = {key: option_rules.freeze(value) for key, value in options.items()}
-    try:
-        return _describe(operation, arrays, option_rules.freeze(shape), options)
-    except (TypeError, ValueError) as error:
-        names = (*operation.parameters, "bias", "out")
-        lines = [f"{name}: {error}"]
-        lines += [f"  {n}: {a.shape} {a.dtype}" for n, a in zip(names, arrays, strict=True) if a]
-        last = options.get("channels_last")
-        layout = "(N, *n, C) and (F, *k, C/groups)" if last else "(N, C, *n) and (F, C/groups, *k)"
-        lines.append(f"  Data and filters are read as {layout}.")
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind("\n".join(lines)) from None
+    named = dict(zip((*operation.parameters, "bias", "out"), arrays, strict=True))
+    last = options.get("channels_last")
+    layout = "(N, *n, C) and (F, *k, C/groups)" if last else "(N, C, *n) and (F, C/groups, *k)"
+    with explained(name, named, f"Data and filters are read as {layout}."):
+        return _describe(operation, arrays, option_rules.freeze(shape), options, blends)
 
 
 def _describe(
@@ -132,22 +115,17 @@ def _describe(
     arrays: tuple[Array, Array, Array | None, Array | None],
     shape: Any,
     options: dict[str, Any],
+    blends: bool,
 ) -> Problem:
     first, second, bias, out = arrays
-    _check_placement([array for array in arrays if array])
-    dtype = _result_type([array.dtype for array in arrays[:3] if array])
-    rank = len(first.shape) - 2
-    if not 1 <= rank <= MAX_RANK:
-        raise ValueError(
-            f"{operation.parameters[0]} needs a batch axis, a channel axis and 1 to {MAX_RANK} "
-            "spatial axes. One plain image or volume is a[None, None]."
-        )
+    check_placement([array for array in arrays if array])
+    dtype = result_type([array.dtype for array in arrays[:3] if array])
+    rank = spatial_rank(operation.parameters[0], first)
     extra = None
     if operation.name == "conv_transpose":
         extra = option_rules.per_axis("output_padding", options.pop("output_padding", 0), rank, 0)
     settings = option_rules.check(options, rank)
-    paddings = [settings.padding] * rank if isinstance(settings.padding, str) else settings.padding
-    rules = list(map(AxisRule, settings.stride, settings.dilation, paddings))
+    rules = axis_rules(settings.stride, settings.dilation, settings.padding)
 
     known: dict[Role, Array] = {}
     for parameter, role, array in zip(
@@ -178,47 +156,16 @@ def _describe(
     result_shape = tuple(shapes[unknown][axis] for axis in inverse)
     if unknown != "y":
         _check_gradient(operation, shapes, result_shape, rules, settings)
-    if math.prod(filter(None, result_shape)) > MAX_ELEMENTS:
-        raise ValueError(f"the result would be {result_shape}, past the limit of 2**44 elements.")
     if bias and bias.shape != shapes[unknown][1:2]:
         raise ValueError(f"bias needs one value per output channel: shape {shapes[unknown][1:2]}.")
-    if out:
-        _check_out(out, result_shape, dtype)
-    else:
-        strides = _result_strides(result_shape, dtype, known[operation.roles[0]], order, settings)
-        out = Array(result_shape, strides, dtype, first.device, 0)
+    like = known[operation.roles[0]]
+    out = result_array(result_shape, dtype, out, like, order[1], settings.channels_last)
     known[unknown] = out.transposed(order)
     padding = tuple(map(AxisRule.pads, rules, shapes["x"][2:], shapes["w"][2:]))
     inputs = (first, second, bias) if bias else (first, second)
     return Problem(
-        operation, settings, padding, known["x"], known["w"], known["y"], bias, inputs, out
+        operation, settings, padding, known["x"], known["w"], known["y"], bias, inputs, out, blends
     )
-
-
-def _check_placement(arrays: list[Array]) -> None:
-    devices = {array.device for array in arrays}
-    if devices == {None}:
-        return
-    if None in devices:
-        raise TypeError("NumPy and CuPy arrays are mixed. Move all with cupy.asarray or asnumpy.")
-    if len(devices) > 1:
-        raise ValueError(f"the arrays are on different GPUs: {devices}. Move them to one.")
-    for array in arrays:
-        if math.gcd(array.misalignment, *array.strides) % array.dtype.itemsize:
-            raise ValueError("an array's elements are not aligned to their size. Pass a copy.")
-
-
-def _result_type(dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
-    for dtype in dtypes:
-        if dtype.char not in "?bBhHiIlLqQefdFD" and dtype.name != "bfloat16":
-            raise TypeError(f"{dtype} is not supported. Use an integer, float or complex type.")
-    try:
-        result = np.result_type(*dtypes)
-    except TypeError:
-        raise TypeError("the arrays have no common type. Cast one of them.") from None
-    if result.kind == "b":
-        raise TypeError("sums of bool are not defined. Cast an operand to an integer or a float.")
-    return result
 
 
 def _output_shape(x: Shape, w: Shape, rules: list[AxisRule], settings: Settings) -> Shape:
@@ -322,34 +269,3 @@ def _check_gradient(
             f"{expected[0]} samples of size {expected[2:]}, which is not {given}'s. "
             "Pass the shape and the options of the forward call."
         )
-
-
-def _check_out(out: Array, shape: Shape, dtype: np.dtype[Any]) -> None:
-    if out.shape != shape:
-        raise ValueError(f"out must have the result's shape, {shape}.")
-    if out.dtype != dtype:
-        raise TypeError(f"out must have the result's type, {dtype}. Cast it, or the operands.")
-    reach = dtype.itemsize
-    for stride, size in sorted(zip(map(abs, out.strides), shape, strict=True)):
-        if size > 1 and stride < reach and 0 not in shape:
-            raise ValueError("out's elements overlap one another. Pass an array, not a broadcast.")
-        reach += (size - 1) * stride
-
-
-def _result_strides(
-    shape: Shape, dtype: np.dtype[Any], first: Array, order: Shape, settings: Settings
-) -> Shape:
-    """Dense strides in the memory order of the first operand; in doubt, in the shape's own."""
-    axes = list(range(len(shape)))
-    channel = order[1]
-    if settings.channels_last:
-        clear = first.shape[1] > 1 and math.prod(first.shape[2:]) > 1 and all(first.strides[1:])
-        if clear and not first.channels_are_fastest:
-            axes.insert(channel - len(settings.stride), axes.pop())
-    elif first.channels_are_fastest:
-        axes.append(axes.pop(channel))
-    strides, step = [0] * len(shape), dtype.itemsize
-    for axis in reversed(axes):
-        strides[axis] = step
-        step *= max(shape[axis], 1)
-    return tuple(strides)

@@ -9,16 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from cupyconv import options, reference, runtime
-from cupyconv.candidate import Candidate, Launch
+from cupyconv import options, pool_reference, reference, runtime
+from cupyconv.candidate import RESULT, Call, Candidate, Launch
 from cupyconv.lowering import sum_type
+from cupyconv.pool_problem import PoolProblem
 from cupyconv.problem import Problem
+
+AnyProblem = Problem | PoolProblem
 
 
 class HostProgram:
-    candidate = Candidate("reference", "scipy.signal on the host", math.nan, (), ())
+    candidate = Candidate("reference", "SciPy and NumPy on the host", math.nan, (), ())
+    workspace = 0
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: AnyProblem) -> None:
         self.problem = problem
 
     def endangered(self, inputs: tuple[Any, ...], out: Any) -> list[int]:
@@ -32,20 +36,22 @@ class HostProgram:
             out = np.ndarray(result.shape, result.dtype, memory, strides=result.strides)
         elif not out.flags.writeable:
             raise ValueError("out is read-only. Pass an array that can be written.")
-        reference.compute(self.problem, first, second, bias, out, alpha, beta)
+        if isinstance(self.problem, PoolProblem):
+            pool_reference.compute(self.problem, first, second, out, alpha, beta)
+        else:
+            reference.compute(self.problem, first, second, bias, out, alpha, beta)
         return out
 
 
 class DeviceProgram:
     """Works out all that it can once, so that a warm call only allocates and launches."""
 
-    def __init__(self, problem: Problem, candidate: Candidate) -> None:
+    def __init__(self, problem: AnyProblem, candidate: Candidate) -> None:
         result = problem.result
         assert result.device is not None
         self.problem, self.candidate, self.device = problem, candidate, result.device
         size = math.prod(result.shape) * result.dtype.itemsize
         self._allocation = (result.shape, result.dtype, result.strides, size)
-        self._scratch = candidate.scratch
         self._last_scaled: tuple[object, list[tuple[Any, ...]]] = None, []
 
     def endangered(self, inputs: tuple[Any, ...], out: Any) -> list[int]:
@@ -75,29 +81,52 @@ class DeviceProgram:
             function(grid, block, pick(arrays) + record, shared)
         return out
 
+    @property
+    def workspace(self) -> int:
+        with runtime.on_device(self.device):
+            return sum(self._scratch)
+
+    @functools.cached_property
+    def _scratch(self) -> tuple[int, ...]:
+        """The candidate's scratch arrays, then one work area for all its calls to a library."""
+        jobs = {step.job for step in self.candidate.launches if isinstance(step, Call)}
+        areas = [runtime.work_area(job, self.device) for job in jobs]
+        return (*self.candidate.scratch, max(areas)) if areas else self.candidate.scratch
+
     @functools.cached_property
     def _plain_steps(self) -> list[tuple[Any, ...]]:
         """The launches. All compile before the first one runs, so a failure writes nothing."""
-        return [
-            (
-                runtime.load(launch.kernel, self.device),
-                (launch.blocks, 1, 1),
-                (launch.threads, 1, 1),
-                operator.itemgetter(*launch.arrays),
-                self._record(launch, 1, 0),
-                launch.kernel.shared_bytes,
-            )
-            for launch in self.candidate.launches
-        ]
+        return [self._step(launch, 1, 0) for launch in self.candidate.launches]
 
     def _scaled_steps(self, scalars: tuple[complex, complex]) -> list[tuple[Any, ...]]:
-        """The launches, with alpha and beta given to the last one: it writes the result."""
+        """The launches, with alpha and beta given to those that write the result."""
         last_scalars, steps = self._last_scaled
-        if scalars != last_scalars and self._plain_steps:
-            *steps, (*front, _, shared) = self._plain_steps
-            steps.append((*front, self._record(self.candidate.launches[-1], *scalars), shared))
+        if scalars != last_scalars:
+            steps = [
+                self._step(launch, *scalars) if launch.arrays[-1] == RESULT else plain
+                for launch, plain in zip(self.candidate.launches, self._plain_steps, strict=True)
+            ]
             self._last_scaled = scalars, steps
         return steps
+
+    def _step(self, launch: Launch | Call, *scalars: complex) -> tuple[Any, ...]:
+        """What `run` needs for one launch. A call to a library is given a kernel's signature."""
+        device = self.device
+        if isinstance(launch, Call):
+            assert scalars == (1, 0), "a problem that blends ends in a kernel of ours"
+
+            def call(grid: None, block: None, arrays: tuple[Any, ...], shared: None) -> None:
+                runtime.call(launch.job, device, arrays)
+
+            return call, None, None, operator.itemgetter(*launch.arrays, -1), (), None
+        return (
+            runtime.load(launch.kernel, device),
+            (launch.blocks, 1, 1),
+            (launch.threads, 1, 1),
+            operator.itemgetter(*launch.arrays),
+            self._record(launch, *scalars),
+            launch.kernel.shared_bytes,
+        )
 
     @functools.cached_property
     def _spans(self) -> list[tuple[int, int]]:
@@ -116,7 +145,7 @@ class DeviceProgram:
 Program = HostProgram | DeviceProgram
 
 
-def check_scalars(problem: Problem, alpha: Any, beta: Any, out: Any) -> tuple[complex, complex]:
+def check_scalars(problem: AnyProblem, alpha: Any, beta: Any, out: Any) -> tuple[complex, complex]:
     dtype = problem.result.dtype
     alpha, beta = options.scalar("alpha", alpha, dtype), options.scalar("beta", beta, dtype)
     if beta != 0 and out is None:

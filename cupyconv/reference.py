@@ -29,8 +29,7 @@ def compute(
     beta: complex,
 ) -> None:
     """Set `out` to `alpha * (result + bias) + beta * out`."""
-    kind = problem.result.dtype.kind
-    wide: Any = np.uint64 if kind in "iu" else np.complex128 if kind == "c" else np.float64
+    wide = wide_type(out.dtype)
     arrays = {
         role: array.transpose(axis_order(role, problem.settings))
         for role, array in zip(problem.operation.roles, (first, second, out), strict=True)
@@ -46,13 +45,23 @@ def compute(
         result = {"x": x, "w": w, "y": y}[problem.unknown]
         if bias is not None:
             result += bias.astype(wide).reshape(-1, *[1] * problem.rank)
-        if kind in "iu":
-            alpha, beta = int(alpha.real) % 2**64, int(beta.real) % 2**64
-        if alpha != 1:
-            result *= alpha
-        if beta != 0:
-            result += beta * target.astype(wide)
-        target[...] = result
+        blend(result, target, alpha, beta)
+
+
+def wide_type(dtype: np.dtype[Any]) -> Any:
+    """The type that sums run in. Unsigned integers wrap exactly as signed ones do."""
+    return np.uint64 if dtype.kind in "iu" else np.complex128 if dtype.kind == "c" else np.float64
+
+
+def blend(result: NDArray[Any], out: NDArray[Any], alpha: complex, beta: complex) -> None:
+    """Set `out` to `alpha * result + beta * out`, using up `result`."""
+    if out.dtype.kind in "iu":
+        alpha, beta = int(alpha.real) % 2**64, int(beta.real) % 2**64
+    if alpha != 1:
+        result *= alpha
+    if beta != 0:
+        result += beta * out.astype(result.dtype)
+    out[...] = result
 
 
 def _accumulate(problem: Problem, x: NDArray[Any], w: NDArray[Any], y: NDArray[Any]) -> None:
@@ -63,9 +72,10 @@ def _accumulate(problem: Problem, x: NDArray[Any], w: NDArray[Any], y: NDArray[A
     padded = _pad(x, ((0, 0), (0, 0), *problem.padding), settings.boundary)
     groups = [np.split(a, settings.groups, axis) for a, axis in ((padded, 1), (w, 0), (y, 1))]
     add = {"y": _add_output, "x": _add_input_gradient, "w": _add_weight_gradient}[problem.unknown]
+    allow_fft = settings.algo == "auto" and "fft" in settings.engines
     for x_part, w_part, y_part in _dense_parts(problem):
         for x_group, w_group, y_group in zip(*groups, strict=True):
-            add(x_group[x_part], w_group[w_part], y_group[y_part], settings.algo == "auto")
+            add(x_group[x_part], w_group[w_part], y_group[y_part], allow_fft)
     if problem.unknown == "x":
         x[...] = _unpad(padded, problem)
 

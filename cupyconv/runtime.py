@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import statistics
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -15,13 +16,15 @@ from typing import Any
 
 import numpy as np
 
-from cupyconv.candidate import Card, Kernel
+from cupyconv.candidate import Built, Card, Job, Kernel
 
 SOURCES = Path(__file__).parent / "raw_kernels"
 _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
 
 cupy: Any = None
 device_array: type | None = None
+# A CUDA graph uses the tables and code of a library's plan, and may replay at any later time.
+_captured: set[Built] = set()
 
 
 def import_cupy() -> Any:
@@ -101,9 +104,13 @@ def scratch(size: int) -> Any:
     """Memory that lives until the work now queued on the current stream is done."""
     # A graph replays long after the pool has handed the block to someone else. Under capture,
     # a stream-ordered allocation becomes part of the graph instead.
-    stream = cupy.cuda.get_current_stream()
-    allocate = cupy.cuda.malloc_async if stream.ptr and stream.is_capturing() else cupy.cuda.alloc
+    captured = _is_capturing(cupy.cuda.get_current_stream())
+    allocate = cupy.cuda.malloc_async if captured else cupy.cuda.alloc
     return cupy.ndarray(size, np.uint8, allocate(size))
+
+
+def _is_capturing(stream: Any) -> bool:
+    return bool(stream.ptr and stream.is_capturing())
 
 
 def source(kernel: Kernel) -> tuple[str, tuple[str, ...]]:
@@ -129,6 +136,35 @@ def load(kernel: Kernel, device: int) -> Callable[..., None]:
         function.max_dynamic_shared_size_bytes = kernel.shared_bytes
     launch: Callable[..., None] = function.kernel
     return launch
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _build(job: Job, device: int) -> tuple[Built, threading.Lock]:
+    return job.build(), threading.Lock()
+
+
+def work_area(job: Job, device: int) -> int:
+    """Build a library's plan for `device`, the current one, and say how many bytes it needs."""
+    return _build(job, device)[0].workspace
+
+
+def call(job: Job, device: int, arrays: tuple[Any, ...]) -> None:
+    """Queue a library's work on the current stream. The last array is its work area."""
+    built, lock = _build(job, device)
+    stream = cupy.cuda.get_current_stream()
+    if _is_capturing(stream):
+        _captured.add(built)
+    with lock:
+        built.run(stream.ptr, [array.data.ptr for array in arrays])
+
+
+def forget() -> None:
+    load.cache_clear()
+    _build.cache_clear()
+
+
+def to_host(array: Any) -> Any:
+    return array if type(array) is np.ndarray else array.get()
 
 
 def seconds(work: Callable[[], object], repeats: int = 5) -> float:

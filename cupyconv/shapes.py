@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -30,6 +31,12 @@ class AxisRule(NamedTuple):
         """The output size; zero or less if the filter does not fit."""
         return (n + sum(self.pads(n, k)) - self.extent(k)) // self.stride + 1
 
+    def ceil_outputs(self, n: int, k: int) -> int:
+        """The output size if the last window may overhang, though not start after the input."""
+        before, after = self.pads(n, k)
+        overhanging = max(-((self.extent(k) - n - before - after) // self.stride), 0) + 1
+        return min(overhanging, -(-(n + before) // self.stride))
+
     def input_sizes(self, o: int, k: int) -> range:
         """The `stride` input sizes that give o outputs. With heavy padding some are negative."""
         padding = self.extent(k) - 1 if self.padding == "same" else sum(self.pads(0, k))
@@ -47,3 +54,10 @@ class AxisRule(NamedTuple):
         # k - 1 dilations must span `least` cells, or up to stride - 1 more.
         most = least + self.stride - 1
         return range(max(-(-least // self.dilation), 0) + 1, most // self.dilation + 2)
+
+
+def axis_rules(
+    stride: Sequence[int], dilation: Sequence[int], padding: str | Sequence[tuple[int, int]]
+) -> list[AxisRule]:
+    paddings = [padding] * len(stride) if isinstance(padding, str) else padding
+    return list(map(AxisRule, stride, dilation, paddings))

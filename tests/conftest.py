@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import cupyconv as cc
-from cupyconv import runtime
+from cupyconv import planner, runtime
+from cupyconv.libraries import cudnn
 
 import host
 
@@ -17,6 +18,7 @@ hypothesis.settings.load_profile("seeded")
 NO_GPU = (
     "CUPYCONV_TEST_ON_HOST is set" if os.getenv("CUPYCONV_TEST_ON_HOST") else runtime.missing_gpu()
 )
+NO_CUDNN = f"cuDNN needs a GPU: {NO_GPU}" if NO_GPU else cudnn.missing()
 
 
 def pytest_report_header():
@@ -29,6 +31,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if NO_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {NO_GPU}"))
+        elif NO_CUDNN and item.get_closest_marker("cudnn"):
+            item.add_marker(pytest.mark.skip(reason=NO_CUDNN))
 
 
 class Device:
@@ -51,6 +55,7 @@ def device():
         if NO_GPU:
             for name, replacement in host.replacements(host.CARDS[90]).items():
                 patch.setattr(runtime, name, replacement)
+            patch.setattr(cudnn, "missing", lambda: NO_CUDNN)
         yield Device()
 
 
@@ -70,7 +75,25 @@ def pretend_card(device, monkeypatch):
     cc.clear_caches()
 
 
-@pytest.fixture(params=["gemm", "direct"])
-def algo(request):
-    """Each engine that runs on a GPU."""
-    return request.param
+@pytest.fixture
+def any_cudnn(device, monkeypatch):
+    """The real cuDNN on a GPU. On the host its stand-in, which still tests our work around it."""
+    if device.real and NO_CUDNN:
+        pytest.skip(NO_CUDNN)
+    monkeypatch.setattr(cudnn, "missing", lambda: None)
+    yield
+    cc.clear_caches()
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `algo` runs on every engine, less those that `without` marks it with."""
+    if "algo" in metafunc.fixturenames:
+        left_out = [a for mark in metafunc.definition.iter_markers("without") for a in mark.args]
+        metafunc.parametrize(
+            "algo",
+            [
+                pytest.param(algo, marks=[pytest.mark.cudnn] * (algo == "cudnn"))
+                for algo in planner.ENGINES
+                if algo not in left_out
+            ],
+        )

@@ -1,17 +1,23 @@
 """What the comparison tests share: random operands, tolerances, and the comparison itself."""
 
+import os
+
 import ml_dtypes
 import numpy as np
+import pytest
 
 import cupyconv as cc
 from cupyconv import planner
-from cupyconv.problem import Array, describe
+from cupyconv.arrays import Array
+from cupyconv.pool_problem import POOLS, describe_pool
+from cupyconv.problem import describe
 
 import host
 
 BFLOAT16 = ml_dtypes.bfloat16
 TOLERANCE = {"float16": 1e-3, "bfloat16": 4e-3, "float32": 2e-6, "float64": 1e-13}
 TOLERANCE |= {"complex64": 2e-6, "complex128": 1e-13}
+SEEDS = int(os.getenv("CUPYCONV_TEST_SEEDS", "36"))
 PASSES = ("forward", "grad_input", "grad_weight")
 
 
@@ -55,6 +61,11 @@ def expected(direction, *arrays, **options):
     return call(direction, *map(widen, arrays), **options)
 
 
+def skip_complex_on_cudnn(algo, *dtypes):
+    if algo == "cudnn" and any(np.dtype(dtype).kind == "c" for dtype in dtypes):
+        pytest.skip("cuDNN takes only real floats")
+
+
 def assert_close(result, wanted, tolerance=None, per_sample=True):
     """Integers exactly; floats by the contract's relative L2 error. A stray NaN fails."""
     assert result.shape == wanted.shape
@@ -82,6 +93,31 @@ def compare(device, algos, x_shape, w_shape, dtype="f4", passes=PASSES, toleranc
             assert_close(result, wanted, tolerance, per_sample=direction != "grad_weight")
 
 
+def draw(rng):
+    """The shapes of x and w, and options, at random."""
+    rank, groups = int(rng.integers(1, 4)), int(rng.choice([1, 1, 1, 2, 3]))
+    k = rng.integers(1, [12, 6, 4][rank - 1], rank)
+    stride, dilation = rng.choice([1, 1, 1, 2, 2, 3, 4], (2, rank))
+    padding = rng.integers(0, 4, (rank, 2))
+    n = np.maximum((k - 1) * dilation + 1 - padding.sum(1), 1) + rng.integers(
+        0, [300, 24, 9][rank - 1], rank
+    )
+    channels, filters = rng.choice([1, 3, 8, 13, 16, 24, 40, 67][: 8 - groups], 2)
+    options = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups}
+    options["flip"] = rng.random() < 0.5
+    options["boundary"] = rng.choice(["constant"] * 6 + ["reflect", "symmetric", "edge", "wrap"])
+    return (rng.integers(1, 4), groups * channels, *n), (groups * filters, channels, *k), options
+
+
+def assert_close_to_terms(results, direction, arrays, **options):
+    """Tiny results may cancel by chance, so the error is also allowed to scale with the terms."""
+    wanted = expected(direction, *arrays, **options)
+    terms = expected(direction, *[np.abs(widen(a)) ** 2 for a in arrays], **options)
+    size = max(np.linalg.norm(wanted), np.sqrt(terms.sum()))
+    for result in results:
+        assert np.linalg.norm(widen(result) - wanted) <= TOLERANCE[result.dtype.name] * size
+
+
 def planned(name, first, second, shape=None, card=host.CARDS[90], dtype="f4", **options):
     """The candidate chosen for contiguous arrays of these shapes, which are never allocated."""
     dtype = np.dtype(dtype)
@@ -89,9 +125,12 @@ def planned(name, first, second, shape=None, card=host.CARDS[90], dtype="f4", **
         Array(
             s, tuple(int(np.prod(s[a + 1 :])) * dtype.itemsize for a in range(len(s))), dtype, 0, 0
         )
+        if s
+        else None
         for s in (first, second)
     ]
-    return planner.candidates(describe(name, (*arrays, None, None), shape, options), card)[0]
+    describer = describe_pool if name in POOLS else describe
+    return planner.candidates(describer(name, (*arrays, None, None), shape, options), card)[0]
 
 
 def channels_last_view(device, array):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support import PASSES, call, operands
+from support import PASSES, call, operands, skip_complex_on_cudnn
 
 
 @pytest.mark.parametrize("dtype", ["f8", "c16"])
@@ -17,6 +17,7 @@ from support import PASSES, call, operands
 )
 def test_adjoint_identities(device, algo, options, dtype):
     """<dy, conv(x, w)> = <dx, x> = <dw, w>."""
+    skip_complex_on_cudnn(algo, dtype)
     x, w, dy = arrays = operands((2, 6, 5, 6, 7), (4, 3, 2, 3, 2), dtype, groups=2, **options)
     on_device = [device.put(array) for array in arrays]
     y, dx, dw = (device.get(call(d, *on_device, groups=2, algo=algo, **options)) for d in PASSES)

@@ -4,6 +4,8 @@ import math
 
 import pytest
 
+from cupyconv import dnn
+
 from support import compare
 
 ROWS = [
@@ -41,6 +43,7 @@ def cases():
 
 @pytest.mark.parametrize(("x_shape", "w_shape", "stride", "border", "flip"), list(cases()), ids=str)
 def test_grid(device, x_shape, w_shape, stride, border, flip):
+    engines = ["gemm", "direct", "fft", *["cudnn"] * (device.real and dnn.available())]
     if not device.real and math.prod(w_shape[2:]) > 100:
         x_shape = (1, *x_shape[1:])  # the host runs some 10,000 times slower
-    compare(device, ["gemm", "direct"], x_shape, w_shape, stride=stride, padding=border, flip=flip)
+    compare(device, engines, x_shape, w_shape, stride=stride, padding=border, flip=flip)

@@ -71,7 +71,9 @@ def test_broadcast_operands(device, algo):
 def test_reversed_signal(device, algo):
     x, w = device.put(np.array([[[1, 2, 3]]], "f4")), device.put(np.array([[[1, 10]]], "f4"))
     y = cc.conv(x[..., ::-1], w, padding="full", flip=True, algo=algo)
-    assert device.get(y).tolist() == [[[3, 32, 21, 10]]]
+    np.testing.assert_allclose(
+        device.get(y), [[[3, 32, 21, 10]]], rtol=2e-6 if algo == "fft" else 0
+    )
 
 
 @pytest.mark.parametrize("shift", [0, 1])
@@ -115,6 +117,7 @@ def test_an_empty_sum_keeps_bias_and_beta(device, algo):
     assert device.get(out).tolist() == [[[5, 5], [5, 5]]]
 
 
+@pytest.mark.without("cudnn")
 def test_sixty_four_bit_coordinates(device, algo, monkeypatch):
     def options(far):
         return {"stride": far + 2, "dilation": far, "padding": far}
@@ -173,6 +176,7 @@ def test_axes_past_the_grid_limit(device, algo, x_shape, w_shape, groups):
     ("x_shape", "w_shape"),
     [((1, 16, 148, 1282, 722), (16, 16, 1, 3, 3)), ((1, 1, 2**31 + 5000), (1, 1, 3))],
 )
+@pytest.mark.without("cudnn")
 def test_offsets_past_two_to_the_31(device, algo, x_shape, w_shape):
     """Only the far end is not zero, so a wrapped offset gives zeros there or values elsewhere."""
     cp = runtime.cupy

@@ -36,6 +36,7 @@ def test_the_largest_float_does_not_overflow(device, algo):
         np.testing.assert_allclose(y.ravel(), x.ravel().astype("f8") * w.item(), rtol=2e-6)
 
 
+@pytest.mark.without("fft")
 def test_a_hot_pixel_harms_only_its_neighbours(device, algo):
     x, w, dy = operands(X, W, padding=1)
     x[0, 3, 4, 4], x[1], x[2, :, :5] = 1e30, x[1] * 1e-20, 0
@@ -49,7 +50,7 @@ def test_a_hot_pixel_harms_only_its_neighbours(device, algo):
 def test_no_tf32_unasked(device, algo):
     x = np.full((1, 64, 4, 8), 1 + 2**-14, "f4")
     y = cc.conv(device.put(x), device.put(np.eye(64, dtype="f4")[..., None, None]), algo=algo)
-    np.testing.assert_array_equal(device.get(y), x)
+    np.testing.assert_allclose(device.get(y), x, rtol=2e-6 if algo == "fft" else 0)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "f2"])
@@ -57,6 +58,7 @@ def test_no_tf32_unasked(device, algo):
 @pytest.mark.parametrize(
     "options", [{"padding": 1}, {"stride": 2, "dilation": 3, "padding": 2}], ids=str
 )
+@pytest.mark.without("cudnn")
 def test_nan_and_infinity_reach_exactly_their_outputs(device, algo, direction, dtype, options):
     x, w, dy = operands(X, W, dtype, **options)
     for data in (x, dy):
@@ -104,20 +106,21 @@ def test_wide_integers_are_exact(device):
 @pytest.mark.parametrize("dtype", ["f4", "f8", BFLOAT16])
 @pytest.mark.parametrize("direction", ["forward", "grad_weight"])
 def test_long_sums(device, algo, direction, dtype, kind):
-    """The limit leaves no room to split the sum, so one block must take all of it."""
+    """On our own kernels the limit leaves no room to split the sum, so one block takes it all."""
     terms = 10_000_000 if device.real else 40_000
     rng = np.random.default_rng(0)
     a, b = (rng.random(terms) if kind == "positive" else np.full(terms, v) for v in (0.1, 0.7))
     a, b = a.astype(dtype), b.astype(dtype)
+    limit = None if algo in ("fft", "cudnn") else 0
     if direction == "forward":
-        limit = 16 * 8 * terms if algo == "gemm" else 0  # the packed filters
-        limit //= 4 if dtype is BFLOAT16 else 1
+        if algo == "gemm":
+            limit = terms * (32 if dtype is BFLOAT16 else 128)  # the packed filters
         result = cc.conv(
             *(device.put(v.reshape(1, -1, 5)) for v in (a, b)), algo=algo, workspace_limit=limit
         )
     else:
         result = cc.conv_grad_weight(
-            *(device.put(v.reshape(1, 1, -1)) for v in (a, b)), algo=algo, workspace_limit=0
+            *(device.put(v.reshape(1, 1, -1)) for v in (a, b)), algo=algo, workspace_limit=limit
         )
     assert_close(device.get(result), np.sum(a.astype("f8") * b.astype("f8")).reshape(1, 1, 1))
 

@@ -15,6 +15,7 @@ from support import (
     expected,
     operands,
     random,
+    skip_complex_on_cudnn,
     widen,
 )
 
@@ -107,6 +108,7 @@ def test_unshared(device, channels_last):
 @pytest.mark.parametrize("channels", [12, 32], ids=["ragged", "vectors"])
 @pytest.mark.parametrize("dtype", ["f2", BFLOAT16, "f4", "f8", "c8", "c16"])
 def test_float_types(device, algo, dtype, channels):
+    skip_complex_on_cudnn(algo, dtype)
     last = channels == 32
     x_shape, w_shape = ((2, 9, 10, 32), (48, 3, 3, 32)) if last else (X, W)
     compare(device, algo, x_shape, w_shape, np.dtype(dtype), padding=1, channels_last=last)
@@ -122,6 +124,7 @@ def test_integers_are_exact_and_wrap(device, dtype):
     [("u1", "f4"), ("f2", "f4"), ("f4", "f8"), ("f4", "c8"), ("?", "f2"), ("i8", "u8")],
 )
 def test_mixed_types_promote(device, algo, x_type, w_type):
+    skip_complex_on_cudnn(algo, w_type)
     rng = np.random.default_rng(0)
     x, w = random(rng, X, x_type), random(rng, W, w_type)
     y = device.get(cc.conv(device.put(x), device.put(w), algo=algo))
@@ -138,6 +141,7 @@ def test_tf32_when_asked(device):
 @pytest.mark.parametrize("dtype", ["f4", "c8"])
 @pytest.mark.parametrize("function", [cc.conv, cc.conv_transpose])
 def test_bias_alpha_beta(device, algo, function, dtype):
+    skip_complex_on_cudnn(algo, dtype)
     x, w, y = operands(X, (20, 6, 3, 4), dtype, groups=2)
     first, old = (x, y) if function is cc.conv else (y, x)
     bias = random(np.random.default_rng(1), 2 * old.shape[1], dtype)

@@ -1,7 +1,5 @@
 """Seeded random geometry, on every engine and on cuts that the planner would not choose."""
 
-import os
-
 import hypothesis
 import numpy as np
 import pytest
@@ -12,24 +10,7 @@ from cupyconv import planner, runtime
 from cupyconv.program import DeviceProgram
 from cupyconv.shapes import AxisRule
 
-from support import PASSES, TOLERANCE, channels_last_view, expected, operands, widen
-
-SEEDS = int(os.getenv("CUPYCONV_TEST_SEEDS", "36"))
-
-
-def draw(rng):
-    rank, groups = int(rng.integers(1, 4)), int(rng.choice([1, 1, 1, 2, 3]))
-    k = rng.integers(1, [12, 6, 4][rank - 1], rank)
-    stride, dilation = rng.choice([1, 1, 1, 2, 2, 3, 4], (2, rank))
-    padding = rng.integers(0, 4, (rank, 2))
-    n = np.maximum((k - 1) * dilation + 1 - padding.sum(1), 1) + rng.integers(
-        0, [300, 24, 9][rank - 1], rank
-    )
-    channels, filters = rng.choice([1, 3, 8, 13, 16, 24, 40, 67][: 8 - groups], 2)
-    options = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups}
-    options["flip"] = rng.random() < 0.5
-    options["boundary"] = rng.choice(["constant"] * 6 + ["reflect", "symmetric", "edge", "wrap"])
-    return (rng.integers(1, 4), groups * channels, *n), (groups * filters, channels, *k), options
+from support import PASSES, SEEDS, assert_close_to_terms, channels_last_view, draw, operands
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
@@ -48,23 +29,18 @@ def test_random_geometry(device, pretend_card, seed):
     }[direction]
     # On a small card a small problem is cut up as a large one is on a large card.
     pretend_card(multiprocessors=int(rng.choice([1, 4, 132])))
-    problem = cc.plan(function, *args, **options)._program.problem
+    problem = cc.plan(function, *args, **options).problem
     found = planner.candidates(problem, runtime.card(0), count=40)
     direct, gemm = ([c for c in found if c.algo == algo] for algo in ("direct", "gemm"))
 
-    wanted = expected(direction, *arrays, **options)
-    # Tiny results may cancel by chance, so the error is also allowed to scale with the terms.
-    terms = expected(direction, *[np.abs(widen(a)) ** 2 for a in arrays], **options)
-    size = max(np.linalg.norm(wanted), np.sqrt(terms.sum()))
+    results = []
     for candidate in (direct[0], gemm[rng.integers(len(gemm))]):
         program = DeviceProgram(problem, candidate)
         result = program.run(*args[:2], None, None, 1, 0)
         if seed % 2:  # twice the result, less what is there already
             program.run(*args[:2], None, result, 2, -1)
-        result = device.get(result)
-        assert np.linalg.norm(widen(result) - wanted) <= TOLERANCE[result.dtype.name] * size, (
-            candidate.method
-        )
+        results.append(device.get(result))
+    assert_close_to_terms(results, direction, arrays, **options)
 
 
 PADDINGS = st.sampled_from(["valid", "same", "half", "full", "causal"]) | st.tuples(

@@ -1,30 +1,37 @@
 // Turns sums that wait in scratch (x) into the result (y), one output a thread.
 // It adds the partial sums of a split reduction in a fixed order, so that the bits repeat.
 // It also adds each padding cell of an input gradient to the cell that it copied, along the
-// dimensions whose bits are set in FOLDED.
+// dimensions whose bits are set in PADDED; or, if EXTENDS, it makes such padding.
+// With one split it is a copy between any two layouts and types, and with none a fill.
 #include "geometry.cuh"
 #include "output.cuh"
 
 struct Dimension {
   Divisor size;
-  Count before, after;  // padding cells that scratch holds around the `size` real ones
+  Count before, after;  // padding cells: around the `size` in x, or if EXTENDS among them
   i64 x_stride, y_stride, bias_stride;
 };
 
 struct Params {
   Scalars scalars;
   Count outputs, splits;
-  i64 split_stride, y_offset, boundary;
+  i64 split_stride, x_offset, y_offset, boundary;
   Dimension dimension[DIMENSIONS];  // slowest first
 };
 
 template <int D>
 DEVICE void add_cells(const Params& p, const Index* index, const X* x, AccurateSum<Value>& sum) {
   if constexpr (D == DIMENSIONS) {
-#pragma unroll(FOLDED ? 1 : 8)
-    for (Index split = 0; split < p.splits; ++split) sum.add(x[split * p.split_stride]);
-  } else if constexpr (!(FOLDED >> D & 1)) {
+#pragma unroll(PADDED ? 1 : 8)
+    for (Index split = 0; split < p.splits; ++split)
+      sum.add(convert<Value>(x[split * p.split_stride]));
+  } else if constexpr (!(PADDED >> D & 1)) {
     add_cells<D + 1>(p, index, x + index[D] * p.dimension[D].x_stride, sum);
+  } else if constexpr (EXTENDS) {
+    const Dimension& d = p.dimension[D];
+    Index size = d.size.value - d.before - d.after, cell = index[D] - d.before;
+    if (p.boundary != CONSTANT) cell = source_of(p.boundary, size, cell);
+    if (within(cell, size)) add_cells<D + 1>(p, index, x + cell * d.x_stride, sum);
   } else {
     const Dimension& d = p.dimension[D];
     Index size = d.size.value, i = index[D], margin = d.before > d.after ? d.before : d.after;
@@ -33,7 +40,7 @@ DEVICE void add_cells(const Params& p, const Index* index, const X* x, AccurateS
     if (p.boundary == EDGE) {
       if (i == 0) first = 0;
       if (i == size - 1) end += d.after;
-    } else if (i <= margin || size - 1 - i <= margin) {
+    } else if (p.boundary != CONSTANT && (i <= margin || size - 1 - i <= margin)) {
       Index mirror = mirror_of(p.boundary, size, i);
       period = period_of(p.boundary, size), end = d.before + size + d.after;
       first = floor_modulo(first, period);
@@ -61,6 +68,6 @@ KERNEL(finish_sums, THREADS) {
     bias_offset += index[d] * p.dimension[d].bias_stride;
   }
   AccurateSum<Value> sum;
-  add_cells<0>(p, index, x, sum);
+  add_cells<0>(p, index, x + p.x_offset, sum);
   write(y + y_at, sum.value() + bias_at(bias, bias_offset), p.scalars);
 }

@@ -1,15 +1,18 @@
-"""Plans finish.cu, which adds up split reductions and folds the gradient of padding."""
+"""Plans finish.cu, which adds up split reductions, pads, and folds the gradient of padding."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from cupyconv.arrays import dense_steps
 from cupyconv.candidate import NOTHING, Candidate, Card, Launch
 from cupyconv.lowering import Correlation, Unshared, View, no_bias, sum_type
 from cupyconv.raw_kernels import parameters
-from cupyconv.raw_kernels.parameters import ceil_div, divisor
+from cupyconv.raw_kernels.parameters import Numbers, ceil_div, divisor
 
 THREADS = 256
 # H100: a launch that depends on the one before, and then the rate at which sums are read.
@@ -24,6 +27,49 @@ class Route(NamedTuple):
     split_stride: int
     launches: tuple[Launch, ...]
     scratch: tuple[int, ...]
+
+
+class Dimension(NamedTuple):
+    size: int  # in y
+    x_stride: int
+    y_stride: int
+    bias_stride: int = 0
+    pads: tuple[int, int] = (0, 0)  # the cells at each end that only one of x and y has
+
+
+def launch(
+    card: Card,
+    dtype: np.dtype[Any],
+    dimensions: list[Dimension],
+    arrays: tuple[View, View, View],
+    boundary: str = "constant",
+    splits: int = 1,
+    split_stride: int = 0,
+    extends: bool = False,
+) -> Launch:
+    """Write y from (x, bias, y). The padding is in x and is folded, or if `extends` it is in y."""
+    x, bias, y = arrays
+    dimensions = sorted(dimensions, key=lambda d: -abs(d.y_stride))
+    outputs = math.prod([d.size for d in dimensions])
+    params = [outputs, splits, split_stride, x.offset, y.offset, parameters.boundary(boundary)]
+    for d in dimensions:
+        params += [*divisor(d.size), *d.pads, d.x_stride, d.y_stride, d.bias_stride]
+    constants: parameters.Constants = {
+        "THREADS": THREADS,
+        "DIMENSIONS": len(dimensions),
+        "PADDED": sum(any(d.pads) << place for place, d in enumerate(dimensions)),
+        "EXTENDS": extends,
+    }
+    return parameters.launch(
+        ("finish.cu", "finish_sums"),
+        card,
+        Numbers(dtype, max(d.size + sum(d.pads) for d in dimensions)),
+        (x, no_bias(dtype), bias, y),
+        constants,
+        params,
+        ceil_div(outputs, THREADS),
+        THREADS,
+    )
 
 
 def bytes_per_split(c: Correlation) -> int:
@@ -41,30 +87,20 @@ def route(c: Correlation, card: Card, splits: int, array: int) -> Route:
     sizes = c.output_sizes
     # Scratch is dense, in the result's memory order.
     order = sorted(range(len(sizes)), key=lambda d: -abs(sizes[d][1]))
-    strides, split_stride = [0] * len(sizes), 1
-    for d in reversed(order):
-        strides[d] = split_stride
-        split_stride *= sizes[d][0]
+    strides = dense_steps([size for size, _ in sizes], order)
 
     rank = len(c.axes)
     folds = [(0, 0)] * 3 + [axis.fold for axis in c.axes] + [(0, 0)] * rank
     bias_strides = [0, c.bias.group, c.bias.channel] + [0] * 2 * rank
-    real_sizes = [size - sum(fold) for (size, _), fold in zip(sizes, folds, strict=False)]
-    outputs = math.prod(real_sizes)
-    params = [outputs, splits, split_stride, c.y.offset, parameters.boundary(c)]
-    for d in order:
-        params += [*divisor(real_sizes[d]), *folds[d], strides[d], sizes[d][1], bias_strides[d]]
-    folded = sum(any(folds[d]) << place for place, d in enumerate(order))
+    dimensions = [
+        Dimension(size - sum(fold), stride, y_stride, bias_stride, fold)
+        for (size, y_stride), stride, bias_stride, fold in zip(
+            sizes, strides, bias_strides, folds, strict=False
+        )
+    ]
     sums = View(array, sum_type(c.dtype), 0, strides[0], strides[1], strides[2])
-    launch = parameters.launch(
-        ("finish.cu", "finish_sums"),
-        card,
-        c,
-        (sums, no_bias(c.dtype), c.bias, c.y),
-        {"THREADS": THREADS, "DIMENSIONS": len(sizes), "FOLDED": folded},
-        params,
-        ceil_div(outputs, THREADS),
-        THREADS,
+    closing = launch(
+        card, c.dtype, dimensions, (sums, c.bias, c.y), c.boundary, splits, split_stride=c.outputs
     )
 
     axes = [axis._replace(y_stride=s) for axis, s in zip(c.axes, strides[3:], strict=False)]
@@ -73,7 +109,7 @@ def route(c: Correlation, card: Card, splits: int, array: int) -> Route:
             a._replace(position_stride=s) for a, s in zip(axes, strides[3 + rank :], strict=True)
         ]
     redirected = replace(c, axes=tuple(axes), y=sums, bias=no_bias(c.dtype))
-    return Route(redirected, split_stride, (launch,), (splits * bytes_per_split(c),))
+    return Route(redirected, c.outputs, (closing,), (splits * bytes_per_split(c),))
 
 
 def empty_sum(c: Correlation, card: Card, algo: str) -> Candidate:

@@ -106,14 +106,8 @@ KERNEL(general_correlate, THREADS) {
   if (active)
     add_terms<0>(p, job, x + p.x.at(index, group, 0), w + w_at + p.w.at(filter, group, 0));
 
-  // A tree in a fixed order, so that the bits repeat.
-  __shared__ Value sums[THREADS];
-  Value sum = job.sum.value();
-  for (int half = 1 << lane_bits >> 1; half > 0; half >>= 1) {
-    if (lane >= half && lane < 2 * half) sums[threadIdx.x] = sum;  // each cell is written once
-    __syncthreads();
-    if (lane < half) sum = sum + sums[threadIdx.x + half];
-  }
+  auto add = [](Value a, Value b) { return a + b; };
+  Value sum = merge_lanes<THREADS>(job.sum.value(), lane, 1 << lane_bits, add);
   if (active && lane == 0)
     write(y + y_at + p.y.at(index, group, filter), sum + bias_at(bias, p.bias.at(0, group, filter)),
           p.scalars);

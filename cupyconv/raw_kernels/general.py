@@ -27,7 +27,7 @@ def candidates(problem: Correlation, card: Card, count: int) -> list[Candidate]:
     *tap_bits, channel_bits = _share_out(c, workers.bit_length() - 1)
     params = [jobs, lanes.bit_length() - 1, route.split_stride]
     params += [*divisor(splits), *divisor(c.filters), *divisor(c.groups)]
-    params += [c.channels, channel_bits, parameters.boundary(c)]
+    params += [c.channels, channel_bits, parameters.boundary(c.boundary)]
     for view in (c.x, c.w, c.y, c.bias):
         params += parameters.view(view)
     for axis, bits in zip(c.axes, tap_bits, strict=True):

@@ -57,6 +57,16 @@ DEVICE T* advance(T* pointer, i64 stride, i64 count) {
   return plus_bytes(pointer, opaque(stride * i64(sizeof(T))) * count);
 }
 
+// Reads an element that no thread writes, or zero if it is not `present`, without a branch.
+template <class T>
+DEVICE T load(const T* from, bool present = true) {
+  u32 words[4];
+  load_if<sizeof(T)>(present, i64(from), words);
+  T value;
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
 // Where an array starts, and its strides, in elements. `outer` is a sample, or a filter.
 struct View {
   i64 offset, outer, group, channel;

@@ -1,4 +1,4 @@
-// Element types, conversions between them, and a sum that stays accurate at any length.
+// Element types, conversions between them, and sums that stay accurate at any length.
 #pragma once
 #include "ptx.cuh"
 
@@ -32,8 +32,24 @@ template <class Real>
 constexpr bool is_complex<Complex<Real>> = true;
 
 template <class T>
+struct Parts {
+  using Real = T;
+};
+template <class R>
+struct Parts<Complex<R>> {
+  using Real = R;
+};
+template <class T>
+using RealOf = typename Parts<T>::Real;
+
+template <class T>
 DEVICE T smaller(T a, T b) {
   return a < b ? a : b;
+}
+
+template <class T>
+DEVICE T larger(T a, T b) {
+  return a > b ? a : b;
 }
 
 template <class To, class From>
@@ -41,7 +57,7 @@ DEVICE To convert(From value) {
   if constexpr (same<To, From>) {
     return value;
   } else if constexpr (is_complex<To>) {
-    using Real = decltype(To::re);
+    using Real = RealOf<To>;
     if constexpr (is_complex<From>) return {Real(value.re), Real(value.im)};
     else return {convert<Real>(value), 0};
   } else if constexpr (same<From, Half>) {
@@ -67,6 +83,14 @@ DEVICE Complex<R> operator+(Complex<R> a, Complex<R> b) {
 template <class R>
 DEVICE Complex<R> operator*(Complex<R> a, Complex<R> b) {
   return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+}
+template <class R>
+DEVICE Complex<R> operator*(Complex<R> a, R b) {
+  return {a.re * b, a.im * b};
+}
+template <class R>
+DEVICE Complex<R> operator/(Complex<R> a, R b) {
+  return {a.re / b, a.im / b};
 }
 template <class R>
 DEVICE bool operator!=(Complex<R> a, Complex<R> b) {
@@ -104,3 +128,16 @@ struct AccurateSum<Complex<Real>> {
   DEVICE void add(Complex<Real> term) { re.add(term.re), im.add(term.im); }
   DEVICE Complex<Real> value() const { return {re.value(), im.value()}; }
 };
+
+// Merges the values of `lanes` neighbouring threads into the first of them. The whole block calls
+// it. The tree has a fixed order, so that the bits repeat.
+template <int BLOCK, class T, class Merge>
+DEVICE T merge_lanes(T value, int lane, int lanes, Merge merge) {
+  __shared__ T values[BLOCK];
+  for (int half = lanes >> 1; half > 0; half >>= 1) {
+    if (lane >= half && lane < 2 * half) values[threadIdx.x] = value;  // each cell is written once
+    __syncthreads();
+    if (lane < half) value = merge(value, values[threadIdx.x + half]);
+  }
+  return value;
+}

@@ -7,7 +7,7 @@ returns a list gives the fields of the like-named struct in geometry.cuh, in ord
 from __future__ import annotations
 
 import math
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -27,6 +27,13 @@ _FLOAT_TYPES = {
     "F": "Complex<float>",
     "D": "Complex<double>",
 }
+
+
+class Numbers(NamedTuple):
+    """What a launch needs to know of work that is not a correlation."""
+
+    dtype: np.dtype[Any]  # sets the type that sums run in
+    reach: int  # the largest count or coordinate
 
 
 def ceil_div(a: Any, b: Any) -> Any:
@@ -61,29 +68,14 @@ def axis(a: Axis) -> list[int]:
     ]
 
 
-def boundary(c: Correlation) -> int:
-    return BOUNDARIES.index(c.boundary)
-
-
-def _fits_32_bits(c: Correlation) -> bool:
-    """Whether every count and coordinate does, even in a tile that overhangs the array."""
-    reaches = [
-        max(
-            a.inputs,
-            abs(a.before),
-            a.up**2,
-            (a.outputs + 1024 * max(a.up, a.dilation)) * a.stride,
-            (a.taps + a.up) * a.dilation,
-        )
-        for a in c.axes
-    ]
-    return max(c.batch, c.channels, *reaches) < NARROW_LIMIT // 4
+def boundary(name: str) -> int:
+    return BOUNDARIES.index(name)
 
 
 def launch(
     source: tuple[str, str],
     card: Card,
-    c: Correlation,
+    c: Correlation | Numbers,
     arrays: tuple[View, View, View, View],
     constants: Constants,
     params: list[int],
@@ -101,7 +93,7 @@ def launch(
         "BIAS_TYPE": c_type(bias.dtype),
         "Y_TYPE": c_type(y.dtype),
         "VALUE_TYPE": c_type(sum_type(c.dtype)),
-        "INDEX_TYPE": "i32" if _fits_32_bits(c) and blocks * threads < NARROW_LIMIT else "i64",
+        "INDEX_TYPE": "i32" if max(4 * c.reach, blocks * threads) < NARROW_LIMIT else "i64",
         "PARAM_WORDS": len(words),
         **{name: int(v) if isinstance(v, int) else v for name, v in constants.items()},
     }

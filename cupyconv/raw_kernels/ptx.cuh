@@ -22,7 +22,7 @@ DEVICE long long opaque(long long value) {
   return value;
 }
 
-// Loads BYTES read-only bytes into whole words if `present`, and otherwise zeroes them. Unlike an
+// Loads BYTES read-only bytes into whole words if `present`, and otherwise `fill`. Unlike an
 // `if`, it leaves the compiler one straight run of loads. A miss brings the whole line into L2.
 #define LOAD_IF(instruction, flag, ...)                                                           \
   asm volatile("{.reg .pred p; setp.ne.s32 p, " flag ", 0; @p ld.global.nc.L2::128B." instruction \
@@ -30,8 +30,8 @@ DEVICE long long opaque(long long value) {
                : __VA_ARGS__                                                                      \
                : "r"(int(present)), "l"(address))
 template <int BYTES>
-DEVICE void load_if(bool present, long long address, unsigned* to) {
-  for (int i = 0; 4 * i < BYTES; ++i) to[i] = 0;
+DEVICE void load_if(bool present, long long address, unsigned* to, unsigned long long fill = 0) {
+  for (int i = 0; 4 * i < BYTES; ++i) to[i] = fill >> i % 2 * 32;
   if constexpr (BYTES == 1) LOAD_IF("u8 %0, [%2]", "%1", "+r"(to[0]));
   else if constexpr (BYTES == 2) LOAD_IF("u16 %0, [%2]", "%1", "+r"(to[0]));
   else if constexpr (BYTES == 4) LOAD_IF("u32 %0, [%2]", "%1", "+r"(to[0]));
@@ -69,6 +69,13 @@ DEVICE unsigned round_to_tf32(float value) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(value));
 #endif
   return word;
+}
+
+// sm_80. The larger number, or NaN if either is one.
+DEVICE float max_or_nan(float a, float b) {
+  float larger;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
 }
 
 // a - b, keeping a subnormal result, which CuPy's -ftz=true would flush.

@@ -16,6 +16,8 @@ import numpy as np
 from cupyconv import runtime
 from cupyconv.candidate import Card
 
+from host import libraries
+
 HEADER = Path(__file__).with_name("cuda_on_host.h")
 BUILDS = Path(__file__).parents[2] / "build" / "host-kernels"
 FLAGS = [
@@ -105,5 +107,8 @@ def replacements(card):
         "empty": empty,
         "scratch": lambda size: empty(size, np.uint8, None, size),
         "load": load,
+        "work_area": lambda job, device: 0,
+        "call": libraries.call,
+        "to_host": np.array,
         "seconds": seconds,
     }

@@ -159,6 +159,9 @@ static T __shfl_sync(unsigned, T value, int source) {
 }
 
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline void atomicMax(unsigned* to, unsigned value) { *to = value > *to ? value : *to; }
+inline void atomicOr(unsigned* to, unsigned bits) { *to |= bits; }
 inline float __uint_as_float(unsigned bits) { return host::bits_as<float>(bits); }
 inline unsigned __float_as_uint(float value) { return host::bits_as<unsigned>(value); }
 inline int __double2loint(double value) { return host::bits_as<long long>(value); }
@@ -179,8 +182,8 @@ inline unsigned shared_address(const void* pointer) {
 }
 inline long long opaque(long long value) { return value; }
 template <int BYTES>
-static void load_if(bool present, long long address, unsigned* to) {
-  memset(to, 0, (BYTES + 3) / 4 * 4);
+static void load_if(bool present, long long address, unsigned* to, unsigned long long fill = 0) {
+  for (int i = 0; 4 * i < BYTES; ++i) to[i] = present ? 0 : fill >> i % 2 * 32;
   if (present && address % BYTES) host::fail("a misaligned load");
   if (present) memcpy(to, reinterpret_cast<void*>(address), BYTES);
 }
@@ -188,6 +191,7 @@ inline float half_to_float(unsigned short bits) { return host::bits_as<_Float16>
 inline unsigned short float_to_half(float value) {
   return host::bits_as<unsigned short>(_Float16(value));
 }
+inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float subtract_unflushed(float a, float b) { return a - b; }
 
 // To nearest, ties to even, dropping the lowest `dropped` bits.

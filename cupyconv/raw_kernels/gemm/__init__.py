@@ -18,12 +18,7 @@ MAX_COUNT = 2**30
 
 
 def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
-    if c.dtype.kind in "iu":
-        raise UnsupportedError("has no integer arithmetic")
-    if c.unshared:
-        raise UnsupportedError("cannot take unshared filters")
-    if len(c.axes) > 3:
-        raise UnsupportedError("takes up to 3 spatial axes")
+    c.require_tuned_kind()
     c = replace(c, axes=(Axis(),) * (3 - len(c.axes)) + c.axes)
     if max(c.channels * c.taps, c.filters) >= MAX_COUNT:
         raise UnsupportedError("takes fewer than 2**30 filters, and weights in each")

@@ -72,7 +72,12 @@ def parameters_of(c: Correlation, tile: Tile, box: Box) -> list[int]:
             (1, outputs, 0, lattice.stride * axis.up // axis.stride, axis.outputs, axis.y_stride)
         )
     params += divisor(ceil_div(c.batch, tile[0]))
-    return [*params, *_patch(input_axes, c.x), *_patch(output_axes, c.y), parameters.boundary(c)]
+    return [
+        *params,
+        *_patch(input_axes, c.x),
+        *_patch(output_axes, c.y),
+        parameters.boundary(c.boundary),
+    ]
 
 
 def _patch(axes: list[tuple[int, int, int, int, int, int]], view: View) -> list[int]:

@@ -1,0 +1,161 @@
+"""Runs one call on every engine, and sets the results beside SciPy's."""
+
+from __future__ import annotations
+
+import functools
+import math
+import timeit
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cupyconv import planner, runtime
+from cupyconv.planner import Plan
+from cupyconv.pool_problem import PoolProblem, data_order
+from cupyconv.problem import axis_order
+from cupyconv.program import AnyProblem
+
+MOST_CHECKED_TERMS = 2 * 10**7  # about a second of SciPy; beyond, one channel is checked
+MOST_SECONDS = 2.0  # an engine that is expected to take longer is not run
+
+
+class Row(NamedTuple):
+    algo: str
+    method: str  # or, if it did not run, why not
+    chosen: bool = False  # whether the call as given uses this engine
+    seconds: float | None = None
+    workspace: int | None = None  # bytes
+    error: float | None = None  # relative L2
+
+
+class Comparison:
+    """One `Row` for each engine, fastest first. Make one with `cupyconv.compare`, and print it."""
+
+    def __init__(
+        self, name: str, first: Any, second: Any, bias: Any, shape: Any, options: dict[str, Any]
+    ) -> None:
+        operands = [None if a is None else runtime.adopt(a) for a in (first, second, bias)]
+        out = options.pop("out", None)
+        old = None if out is None else runtime.adopt(out, writable=True)
+
+        def plan_for(**changes: Any) -> tuple[Plan, Any]:
+            out = None if old is None else old.copy("K")
+            first, second, bias = operands
+            return Plan(
+                name, first, second, bias, shape, options | changes | {"out": out}, False
+            ), out
+
+        given, _ = plan_for()
+        self._title = repr(given).partition("\n")[0]
+        self._part, wanted = _expected(given.problem, [*operands, old], shape, options)
+        on_host = given.algo == "reference"
+        engines = (
+            planner.POOL_ENGINES if isinstance(given.problem, PoolProblem) else planner.ENGINES
+        )
+        rows = []
+        for algo in [given.problem.settings.algo] if on_host else engines:
+            try:
+                plan, out = plan_for(algo=algo)
+                workspace = plan.workspace
+            except ValueError as error:
+                rows.append(Row(algo, str(error).removeprefix(f"{name}: ")))
+                continue
+            row = Row(plan.algo, plan.candidate.method, plan.algo == given.algo, None, workspace)
+            if plan.candidate.seconds > MOST_SECONDS and not row.chosen:
+                rows.append(row._replace(method=f"not run: about {plan.candidate.seconds:.0f} s"))
+                continue
+            work = functools.partial(plan, *operands, out=out)
+            deviation = _error(runtime.to_host(work()[self._part]), wanted)
+            if on_host:
+                seconds = timeit.timeit(work, number=1)
+            else:
+                with runtime.on_device(given.problem.result.device or 0):
+                    seconds = runtime.seconds(work)
+            rows.append(row._replace(seconds=seconds, error=deviation))
+        self.rows = sorted(rows, key=lambda row: math.inf if row.seconds is None else row.seconds)
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows)
+
+    def __repr__(self) -> str:
+        lines = [self._title, f"  {'engine':10}{'ms':>10}{'scratch MB':>12}{'error':>9}  method"]
+        for row in self.rows:
+            figures = " " * 31
+            if row.seconds is not None:
+                figures = (
+                    f"{1e3 * row.seconds:10.3f}{(row.workspace or 0) / 1e6:12.1f}{row.error:9.1e}"
+                )
+            lines.append(f"{'*' if row.chosen else ' '} {row.algo:10}{figures}  {row.method}")
+        scope = (
+            "the whole result"
+            if self._part is ...
+            else "the first channel of the first sample or filter"
+        )
+        return "\n".join(
+            [*lines, f"* The call's own choice. Errors are relative to SciPy's, on {scope}."]
+        )
+
+
+def _expected(
+    problem: AnyProblem, arrays: list[Any], shape: Any, options: dict[str, Any]
+) -> tuple[Any, Any]:
+    """An index into the result, and SciPy's values there, from (first, second, bias, out)."""
+    options = options | {"algo": "auto"}
+    parts: list[Any] = [...] * 4
+    if isinstance(problem, PoolProblem):
+        if math.prod(problem.x.shape) * sum(problem.settings.window) > MOST_CHECKED_TERMS:
+            parts = [_leading(data_order(problem.settings), 1, 1)] * 4
+    elif (
+        math.prod(problem.y.shape) * math.prod(problem.w.shape[1 : 2 + problem.rank])
+        > MOST_CHECKED_TERMS
+    ):
+        # The first two axes of the result are cut to one, and the summed one to the first group.
+        summed = {
+            "y": problem.w.shape[1],
+            "x": problem.w.shape[0] // problem.settings.groups,
+            "w": None,
+        }
+        sizes = dict.fromkeys("xwy", 1) | {problem.unknown: summed[problem.unknown]}
+        batch, channels, filters = sizes["w"], sizes["y"], sizes["x"]
+        leading = {"x": (batch, channels), "w": (filters, channels), "y": (batch, filters)}
+        left, right, result = (
+            _leading(axis_order(role, problem.settings), *leading[role])
+            for role in problem.operation.roles
+        )
+        parts = [left, right, slice(1), result]
+        options["groups"] = 1
+    first, second, bias, out = (
+        None if array is None else _widened(runtime.to_host(array[part]), problem.result.dtype)
+        for array, part in zip(arrays, parts, strict=True)
+    )
+    if problem.name in ("conv_grad_input", "conv_grad_weight", "conv_transpose"):
+        shape = np.broadcast_to(0, problem.result.shape)[parts[3]].shape
+        options.pop("output_padding", None)
+    return parts[3], planner.execute(
+        problem.name, first, second, bias, shape, options | {"out": out}
+    )
+
+
+def _leading(order: tuple[int, ...], outer: int | None, channels: int | None) -> tuple[slice, ...]:
+    index = [slice(None)] * len(order)
+    index[order[0]], index[order[1]] = slice(outer), slice(channels)
+    return tuple(index)
+
+
+def _widened(array: Any, result: np.dtype[Any]) -> Any:
+    """A copy from which the reference computes a result that it does not round."""
+    if result.kind in "iub":
+        return array.copy()
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def _error(result: Any, wanted: Any) -> float:
+    """Non-finite values count as right where they match, and otherwise make the error NaN."""
+    result, wanted = (np.asarray(array).astype(np.complex128) for array in (result, wanted))
+    finite = np.isfinite(wanted)
+    if not np.array_equal(result[~finite], wanted[~finite], equal_nan=True):
+        return math.nan
+    scale = np.abs(wanted[finite]).max(initial=0) or 1
+    size = np.linalg.norm(wanted[finite] / scale) or 1
+    return float(np.linalg.norm((result[finite] - wanted[finite]) / scale) / size)

@@ -1,0 +1,14 @@
+"""NVIDIA's libraries. Each kind of work is a hashable `Job`, which is built at its first launch."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+
+
+@functools.cache
+def load(name: str) -> ctypes.CDLL:
+    """The copy of a library that the process already has, or else the installed one."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib  # comes with CuPy
+
+    return ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)

@@ -1,0 +1,30 @@
+"""Plans lines.cu, which pools one axis with a window of any length."""
+
+from __future__ import annotations
+
+import math
+
+from cupyconv.candidate import Card, Launch
+from cupyconv.raw_kernels.parameters import ceil_div
+from cupyconv.raw_kernels.pool.passes import Pass
+
+THREADS = 256
+SETUP, PER_TAP = 90, 12  # instructions of a thread
+
+
+def plan(step: Pass, card: Card) -> tuple[float, Launch]:
+    (axis,) = [axis for axis, line in enumerate(step.lines) if line.is_pooled]
+    line, jobs = step.lines[axis], math.prod(step.targets)
+    gradient = step.reduction.is_gradient
+    taps = min(ceil_div(line.window, line.stride) if gradient else line.window, step.sources[axis])
+    # Along a row, neighbouring windows start a stride apart; lanes fill the memory in between.
+    gap = line.stride if axis == len(step.lines) - 1 and not gradient else 1
+    lanes = 1
+    while lanes < THREADS and 8 * lanes <= taps:
+        if lanes >= min(gap, 32) and jobs * lanes >= 2048 * card.multiprocessors:
+            break
+        lanes *= 2
+    launch = step.launch(
+        ("pool/lines.cu", "pool_lines"), card, step.targets, lanes, THREADS, {"AXIS": axis}
+    )
+    return step.seconds(card, jobs * (lanes * SETUP + taps * PER_TAP)), launch

@@ -1,0 +1,1 @@
+"""The kernels around cuFFT's transforms. `tiling` cuts a correlation, and `steps` launches it."""
