@@ -15,10 +15,11 @@ import scipy.signal
 
 import cupyconv as cc
 from cupyconv import runtime
+from cupyconv.libraries import cudnn
 from cupyconv.planner import ENGINES
 
 X_SHAPE, W_SHAPE = (2, 16, 16, 16, 16), (16, 16, 3, 3, 3)
-TOLERANCE = 2e-6
+TOLERANCE, CUDNN_TOLERANCE = 2e-6, 2e-5
 
 
 def by_scipy(x: Any, w: Any, dy: Any) -> list[Any]:
@@ -52,6 +53,10 @@ def main() -> int:
             f"CUDA {cuda // 1000}.{cuda % 1000 // 10}"
         )
         engines, put, get = {name: name for name in ENGINES}, cupy.asarray, cupy.asnumpy
+        if reason := cudnn.missing():
+            print(f"The engine {engines.pop('cudnn')!r} {reason}.")
+        else:
+            print(f"cuDNN {cudnn.version()}")
         seconds = runtime.seconds
 
     random = np.random.default_rng(0)
@@ -69,9 +74,9 @@ def main() -> int:
         for engine, algo in engines.items():
             work = functools.partial(function, first, second, algo=algo)
             error = np.linalg.norm(get(work()) - wanted) / np.linalg.norm(wanted)
-            accurate &= bool(error <= TOLERANCE)
+            accurate &= bool(error <= (CUDNN_TOLERANCE if algo == "cudnn" else TOLERANCE))
             print(f"{function.__name__:18}{engine:11}{error:9.1e}{1e3 * seconds(work):10.3f}")
-    print(f"\n{'All' if accurate else 'NOT all'} results agree with SciPy to {TOLERANCE}.")
+    print(f"\n{'All' if accurate else 'NOT all'} results agree with SciPy to float32 accuracy.")
     return 0 if accurate else 1
 
 

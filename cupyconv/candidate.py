@@ -41,8 +41,8 @@ class Built(Protocol):
 
     workspace: int  # bytes
 
-    def run(self, stream: int, addresses: list[int]) -> None:
-        """The last address is the work area. Only one thread at a time calls this."""
+    def run(self, addresses: list[int]) -> None:
+        """Queue the work, from one thread at a time. The last address is the work area."""
 
 
 class Job(Hashable, Protocol):

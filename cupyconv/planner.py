@@ -24,11 +24,11 @@ ENGINES: dict[str, Callable[[Correlation, Card, int], list[Candidate]]] = {
     "direct": general.candidates,
     "gemm": gemm.candidates,
     "fft": fft.candidates,
-    "cudnn": cudnn_engine.candidates,
+    "cudnn": cudnn_engine.convolution.candidates,
 }
 POOL_ENGINES: dict[str, Callable[[PoolProblem, Card, int], list[Candidate]]] = {
     "direct": pool.candidates,
-    "cudnn": cudnn_engine.pool_candidates,
+    "cudnn": cudnn_engine.pooling.candidates,
 }
 
 

@@ -79,6 +79,11 @@ def current_device() -> int:
     return device
 
 
+def current_stream() -> int:
+    pointer: int = cupy.cuda.get_current_stream().ptr
+    return pointer
+
+
 def on_device(device: int) -> AbstractContextManager[Any]:
     context: AbstractContextManager[Any] = cupy.cuda.Device(device)
     return context
@@ -104,12 +109,12 @@ def scratch(size: int) -> Any:
     """Memory that lives until the work now queued on the current stream is done."""
     # A graph replays long after the pool has handed the block to someone else. Under capture,
     # a stream-ordered allocation becomes part of the graph instead.
-    captured = _is_capturing(cupy.cuda.get_current_stream())
-    allocate = cupy.cuda.malloc_async if captured else cupy.cuda.alloc
+    allocate = cupy.cuda.malloc_async if _is_capturing() else cupy.cuda.alloc
     return cupy.ndarray(size, np.uint8, allocate(size))
 
 
-def _is_capturing(stream: Any) -> bool:
+def _is_capturing() -> bool:
+    stream = cupy.cuda.get_current_stream()
     return bool(stream.ptr and stream.is_capturing())
 
 
@@ -151,11 +156,10 @@ def work_area(job: Job, device: int) -> int:
 def call(job: Job, device: int, arrays: tuple[Any, ...]) -> None:
     """Queue a library's work on the current stream. The last array is its work area."""
     built, lock = _build(job, device)
-    stream = cupy.cuda.get_current_stream()
-    if _is_capturing(stream):
+    if _is_capturing():
         _captured.add(built)
     with lock:
-        built.run(stream.ptr, [array.data.ptr for array in arrays])
+        built.run([array.data.ptr for array in arrays])
 
 
 def forget() -> None:

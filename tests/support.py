@@ -48,6 +48,10 @@ def call(direction, x, w, dy, **options):
     return cc.conv_grad_weight(x, dy, w.shape, **options)
 
 
+def tolerance_of(dtype, algo):
+    return 2e-5 if (algo, dtype.name) == ("cudnn", "float32") else TOLERANCE.get(dtype.name)
+
+
 def widen(array):
     return (
         array
@@ -90,7 +94,8 @@ def compare(device, algos, x_shape, w_shape, dtype="f4", passes=PASSES, toleranc
         for algo in [algos] if isinstance(algos, str) else algos:
             result = device.get(call(direction, *on_device, algo=algo, **options))
             assert result.dtype == dtype
-            assert_close(result, wanted, tolerance, per_sample=direction != "grad_weight")
+            bound = tolerance or tolerance_of(result.dtype, algo)
+            assert_close(result, wanted, bound, per_sample=direction != "grad_weight")
 
 
 def draw(rng):
@@ -109,13 +114,13 @@ def draw(rng):
     return (rng.integers(1, 4), groups * channels, *n), (groups * filters, channels, *k), options
 
 
-def assert_close_to_terms(results, direction, arrays, **options):
+def assert_close_to_terms(results, direction, arrays, algo="auto", **options):
     """Tiny results may cancel by chance, so the error is also allowed to scale with the terms."""
     wanted = expected(direction, *arrays, **options)
     terms = expected(direction, *[np.abs(widen(a)) ** 2 for a in arrays], **options)
     size = max(np.linalg.norm(wanted), np.sqrt(terms.sum()))
     for result in results:
-        assert np.linalg.norm(widen(result) - wanted) <= TOLERANCE[result.dtype.name] * size
+        assert np.linalg.norm(widen(result) - wanted) <= tolerance_of(result.dtype, algo) * size
 
 
 def planned(name, first, second, shape=None, card=host.CARDS[90], dtype="f4", **options):

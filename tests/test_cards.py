@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from cupyconv import runtime
+from cupyconv.candidate import Launch
 
 import host
 from support import BFLOAT16, compare, planned
@@ -68,7 +69,17 @@ def test_kernels_compile_and_fit(arch, dtype, precision):
         planned("conv_grad_weight", x, y, w, algo="gemm", **options),
         planned("conv", x, w, algo="direct", **options),
     ]
-    for kernel in {launch.kernel for candidate in candidates for launch in candidate.launches}:
+    if precision == "full" and dtype in ("f4", BFLOAT16):
+        pooled = (2, 32, 20, 20, 1)
+        candidates += [
+            planned("conv_grad_input", y, w, x, algo="fft", **options),
+            planned("pool", x, None, 3, card, dtype, stride=2),
+            planned("pool_grad", x, pooled, (2, 2, 40), card, dtype),
+        ]
+    launches = [
+        step for candidate in candidates for step in candidate.launches if isinstance(step, Launch)
+    ]
+    for kernel in {launch.kernel for launch in launches}:
         blocks = dict(kernel.constants).get("BLOCKS_PER_SM", 1)
         assert (
             blocks * (compile_for(kernel, arch) + kernel.shared_bytes + 1024)

@@ -28,7 +28,7 @@ from support import (
 LAYER = (8, 128, 16, 28, 28), (128, 128, 3, 3, 3)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS if SEEDS > 36 else 12))
+@pytest.mark.parametrize("seed", range(SEEDS // 3))
 def test_random_geometry(device, any_cudnn, seed):
     rng = np.random.default_rng(seed)
     x_shape, w_shape, options = draw(rng)
@@ -40,7 +40,7 @@ def test_random_geometry(device, any_cudnn, seed):
         channels_last_view(device, a) if rng.random() < 0.4 else device.put(a) for a in arrays
     ]
     result = call(direction, *on_device, algo="cudnn", **options)
-    assert_close_to_terms([device.get(result)], direction, arrays, **options)
+    assert_close_to_terms([device.get(result)], direction, arrays, algo="cudnn", **options)
 
 
 def test_unequal_padding(device, any_cudnn):
@@ -174,9 +174,9 @@ def test_long_positive_sums(device, x_shape, filters, dtype, precision):
 @pytest.mark.parametrize("direction", PASSES[:2])
 def test_nan_stays_local_on_what_auto_gives_cudnn(device, direction, stride):
     options = {"stride": stride, "padding": 2}
-    arrays = operands((3, 40, 21, 20), (72, 40, 5, 4), BFLOAT16, **options)
+    arrays = operands((3, 32, 21, 20), (96, 32, 5, 4), BFLOAT16, **options)
     for data in arrays[::2]:
-        data[0, 0, 0, 0] = data[1, 39, 5, 5] = data[2, 7, -1, -1] = np.nan
+        data[0, 0, 0, 0] = data[1, 31, 5, 5] = data[2, 7, -1, -1] = np.nan
     result = call(
         direction, *[channels_last_view(device, a) for a in arrays], algo="cudnn", **options
     )

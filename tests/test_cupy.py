@@ -8,7 +8,7 @@ import pytest
 import cupyconv as cc
 from cupyconv import runtime
 
-from support import PASSES, assert_close, call, expected, operands
+from support import PASSES, assert_close, call, expected, operands, tolerance_of
 
 pytestmark = pytest.mark.gpu
 X, W = (4, 32, 20, 24), (32, 32, 3, 3)
@@ -33,6 +33,7 @@ def test_a_graph_replays_without_touching_later_arrays(device, algo, direction):
         assert_close(
             out.get(),
             expected(direction, *arrays, padding=1),
+            tolerance_of(out.dtype, algo),
             per_sample=direction != "grad_weight",
         )
         assert all((array == 1).all() for array in bystanders)

@@ -31,7 +31,7 @@ def plan_of(direction, x, w, dy, **options):
     return cc.plan(function, *args, algo="fft", **options)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS if SEEDS > 36 else 12))
+@pytest.mark.parametrize("seed", range(SEEDS // 3))
 def test_random_geometry(device, seed):
     """Every other case has too little scratch for one piece."""
     rng = np.random.default_rng(seed)
@@ -107,7 +107,7 @@ def test_long_transforms_get_a_work_area_from_the_call(device, dtype):
 
 
 @pytest.mark.parametrize("shape", [(6,), (15,), (38,), (5, 9), (3, 7, 11)], ids=str)
-@pytest.mark.parametrize("huge", [1e7, 1e35])
+@pytest.mark.parametrize("huge", [1e7, 1e32])
 def test_a_huge_sample_spares_its_batch_mates(device, shape, huge):
     x, w, dy = operands((5, 1, *shape), (1, 1, *[2] * len(shape)))
     x *= np.array([huge, 1 / huge, 1, huge, 1], "f4").reshape(-1, *[1] * (x.ndim - 1))

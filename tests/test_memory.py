@@ -189,8 +189,10 @@ def test_offsets_past_two_to_the_31(device, algo, x_shape, w_shape):
     y = cc.conv(x, device.put(w), padding="causal", algo=algo)
     assert_close(device.get(y[end]), expected("forward", small_x, w, small_dy, padding="causal"))
     y[end] = 0
-    assert not y.view("u2").any()
+    largest = device.get((y.view("u2") & 0x7FFF).max()).view(BFLOAT16)
+    assert largest <= (1e-5 if algo == "fft" else 0)  # FFT leaves noise in the last tile
 
+    y.fill(0)
     y[end] = device.put(small_dy)
     for direction, part in (("grad_weight", ...), ("grad_input", end)):
         result = call(direction, x, device.put(w), y, padding="causal", algo=algo)

@@ -107,6 +107,8 @@ def test_wide_integers_are_exact(device):
 @pytest.mark.parametrize("direction", ["forward", "grad_weight"])
 def test_long_sums(device, algo, direction, dtype, kind):
     """On our own kernels the limit leaves no room to split the sum, so one block takes it all."""
+    if (algo, dtype, kind) == ("cudnn", "f8", "equal"):
+        pytest.skip("cuDNN does not compensate, and there is no wider type; see docs/contract.md")
     terms = 10_000_000 if device.real else 40_000
     rng = np.random.default_rng(0)
     a, b = (rng.random(terms) if kind == "positive" else np.full(terms, v) for v in (0.1, 0.7))

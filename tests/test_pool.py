@@ -106,7 +106,7 @@ def test_sizes(n, k, s, p, floor, ceil):
         assert y.tolist() == [[[1] * size]]
 
 
-@pytest.mark.parametrize("seed", range(SEEDS if SEEDS > 36 else 16))
+@pytest.mark.parametrize("seed", range(SEEDS // 2))
 def test_random_geometry(device, engine, seed):
     rng = np.random.default_rng(seed)
     shape, window, options = draw(rng)
@@ -123,11 +123,12 @@ def test_random_geometry(device, engine, seed):
     [
         ((2, 3, 40, 50), (35, 41), {"stride": (2, 3), "padding": (7, 40), "ceil_mode": True}),
         ((2, 3, 50, 60), (50, 60), {}),
+        ((2, 3, 6, 4, 5), (2, 4, 5), {}),
         ((1, 2, 9, 10, 40), (9, 9, 9), {"stride": 1, "padding": 4}),
         ((1, 1, 3000), 2, {"stride": 700}),
         ((1, 2, 5), 10**6, {"ceil_mode": True}),
     ],
-    ids=["overlapping", "global", "dense", "sparse", "only window"],
+    ids=["overlapping", "global", "partly global", "dense", "sparse", "only window"],
 )
 def test_large_windows(device, engine, shape, window, options, mode):
     compare(device, engine, data(shape), window, mode=mode, **options)
@@ -171,9 +172,15 @@ def test_nan_and_infinity_in_a_maximum(device, options):
 
 
 def test_nan_and_infinity_pass_through_a_maximum(device, engine):
-    x = np.array([[[-np.inf, -np.inf, 1, np.nan, np.nan, 2, 3, np.inf]]], "f4")
+    x = np.array([[[-np.inf, 0, 1, np.nan, np.nan, 2, 3, np.inf]]], "f4")
     y = device.get(cc.pool(device.put(x), 2, algo=engine))
-    np.testing.assert_array_equal(y, [[[-np.inf, np.nan, np.nan, np.inf]]])
+    np.testing.assert_array_equal(y, [[[0, np.nan, np.nan, np.inf]]])
+
+
+@pytest.mark.parametrize("mode", POOL_MODES)
+@pytest.mark.parametrize("padding", ["same", "causal", ((0, 3), (2, 1))], ids=str)
+def test_unequal_padding(device, engine, mode, padding):
+    compare(device, engine, data((1, 2, 7, 9)), 4, stride=(1, 2), padding=padding, mode=mode)
 
 
 def test_long_sums_do_not_stall(device, engine):

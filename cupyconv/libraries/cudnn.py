@@ -35,10 +35,10 @@ def frontend() -> Any:
 def missing() -> str | None:
     """Why cuDNN cannot be used, with the remedy, or None if it can."""
     try:
-        found = version()
-    except (ImportError, OSError, RuntimeError) as error:
-        return f"needs cuDNN, which did not load ({error}): {INSTALL}"
-    return None if found >= 90000 else f"needs cuDNN 9, but found version {found}: {INSTALL}"
+        found, _ = version(), frontend().Handle  # which older frontends lack
+    except (ImportError, AttributeError, OSError, RuntimeError) as error:
+        return f"needs cuDNN and its frontend ({error}). Run {INSTALL}"
+    return None if found >= 90000 else f"needs cuDNN 9, but found version {found}. Run {INSTALL}"
 
 
 def version() -> int:
@@ -62,14 +62,14 @@ class _Lease:
 _thread = threading.local()
 
 
-def _handle(stream: int | None = None) -> Any:
-    """This thread's handle for the current device."""
+def _handle() -> Any:
+    """This thread's handle for the current device, on the current stream."""
     leases, device = vars(_thread), runtime.current_device()
     if str(device) not in leases:
         leases[str(device)] = _Lease(device)
     handle = leases[str(device)].handle
-    if stream is not None:
-        frontend().set_stream(handle, stream)
+    # Building a graph also looks at the handle's stream, and the last one may be destroyed by now.
+    frontend().set_stream(handle, runtime.current_stream())
     return handle
 
 
@@ -134,9 +134,9 @@ class BuiltConvolution:
         self._graph, self._tensors = graph, [*tensors, output]
         self.workspace: int = graph.get_workspace_size()
 
-    def run(self, stream: int, addresses: list[int]) -> None:
+    def run(self, addresses: list[int]) -> None:
         bound = dict(zip(self._tensors, addresses, strict=False))
-        self._graph.execute(bound, addresses[-1], handle=_handle(stream))
+        self._graph.execute(bound, addresses[-1], handle=_handle())
 
 
 class Pooling(NamedTuple):
@@ -199,10 +199,10 @@ class BuiltPooling:
         _call(f"cudnnSet{kind}NdDescriptor", descriptor, *values)
         return descriptor
 
-    def run(self, stream: int, addresses: list[int]) -> None:
+    def run(self, addresses: list[int]) -> None:
         pairs = zip(self._tensors, map(ctypes.c_void_p, addresses), strict=False)
         arrays = [argument for pair in pairs for argument in pair]
-        handle = ctypes.c_void_p(_handle(stream).backend_handle)
+        handle = ctypes.c_void_p(_handle().backend_handle)
         _call(self._name, handle, *self._front, *arrays[:-2], self._beta, *arrays[-2:])
 
 

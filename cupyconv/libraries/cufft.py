@@ -67,9 +67,9 @@ class BuiltTransform:
         self._execute, self._check = getattr(cufft, f"exec{kind}"), cufft.check_result
         self._library = libraries.load("cufft")  # CuPy has no way to replace a plan's work area
 
-    def run(self, stream: int, addresses: list[int]) -> None:
+    def run(self, addresses: list[int]) -> None:
         handle, (tiles, work) = self._plan.handle, addresses
-        self._check(self._library.cufftSetStream(handle, ctypes.c_void_p(stream)))
+        self._check(self._library.cufftSetStream(handle, ctypes.c_void_p(runtime.current_stream())))
         if self.workspace:
             self._check(self._library.cufftSetWorkArea(handle, ctypes.c_void_p(work)))
         self._execute(handle, tiles, tiles, *self._direction)

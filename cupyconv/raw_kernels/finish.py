@@ -49,7 +49,7 @@ def launch(
 ) -> Launch:
     """Write y from (x, bias, y). The padding is in x and is folded, or if `extends` it is in y."""
     x, bias, y = arrays
-    dimensions = sorted(dimensions, key=lambda d: -abs(d.y_stride))
+    dimensions = _joined(dimensions)
     outputs = math.prod([d.size for d in dimensions])
     params = [outputs, splits, split_stride, x.offset, y.offset, parameters.boundary(boundary)]
     for d in dimensions:
@@ -70,6 +70,18 @@ def launch(
         ceil_div(outputs, THREADS),
         THREADS,
     )
+
+
+def _joined(dimensions: list[Dimension]) -> list[Dimension]:
+    """Slowest in y first, with those that are one run in every array as one."""
+    joined: list[Dimension] = []
+    for d in sorted(dimensions, key=lambda d: -abs(d.y_stride)):
+        run = d.size * d.x_stride, d.size * d.y_stride, d.size * d.bias_stride, (0, 0)
+        if joined and not any(d.pads) and joined[-1][1:] == run:
+            joined[-1] = d._replace(size=joined[-1].size * d.size)
+        elif d.size > 1 or any(d.pads):
+            joined.append(d)
+    return joined or dimensions[:1]
 
 
 def bytes_per_split(c: Correlation) -> int:

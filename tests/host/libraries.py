@@ -60,6 +60,7 @@ def pool(job, *arrays):
     # The size of y decides how far windows overhang.
     axes = zip(job.x_shape[2:], job.y_shape[2:], job.window, job.stride, job.padding, strict=True)
     padding = [(p, max((o - 1) * s + k - n - p, 0)) for n, o, k, s, p in axes]
+    assert job.mode in ("max", "average_exc_pad") or all(after <= p for p, after in padding)
     function, *operands = (
         (cc.pool_grad, tensors[2], tensors[1]) if job.gradient else (cc.pool, tensors[0])
     )

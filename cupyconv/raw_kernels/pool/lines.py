@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import math
 
-from cupyconv.candidate import Card, Launch
+from cupyconv.candidate import Card
 from cupyconv.raw_kernels.parameters import ceil_div
-from cupyconv.raw_kernels.pool.passes import Pass
+from cupyconv.raw_kernels.pool.passes import Offer, Pass
 
+SOURCE = ("pool/lines.cu", "pool_lines")
 THREADS = 256
 SETUP, PER_TAP = 90, 12  # instructions of a thread
 
 
-def plan(step: Pass, card: Card) -> tuple[float, Launch]:
-    (axis,) = [axis for axis, line in enumerate(step.lines) if line.is_pooled]
+def offers(step: Pass, card: Card) -> list[Offer]:
+    """One offer, if just one axis is pooled."""
+    pooled = [axis for axis, line in enumerate(step.lines) if line.is_pooled]
+    if len(pooled) != 1:
+        return []
+    (axis,) = pooled
     line, jobs = step.lines[axis], math.prod(step.targets)
     gradient = step.reduction.is_gradient
     taps = min(ceil_div(line.window, line.stride) if gradient else line.window, step.sources[axis])
@@ -24,7 +29,9 @@ def plan(step: Pass, card: Card) -> tuple[float, Launch]:
         if lanes >= min(gap, 32) and jobs * lanes >= 2048 * card.multiprocessors:
             break
         lanes *= 2
-    launch = step.launch(
-        ("pool/lines.cu", "pool_lines"), card, step.targets, lanes, THREADS, {"AXIS": axis}
-    )
-    return step.seconds(card, jobs * (lanes * SETUP + taps * PER_TAP)), launch
+    seconds = float(step.seconds(card, jobs * (lanes * SETUP + taps * PER_TAP)))
+    return [
+        Offer(
+            seconds, lambda: step.launch(SOURCE, card, step.targets, lanes, THREADS, {"AXIS": axis})
+        )
+    ]

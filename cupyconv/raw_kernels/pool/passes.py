@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +57,10 @@ class Line(NamedTuple):
         return self.window > 1 or self.stride > 1
 
     @property
+    def is_global(self) -> bool:
+        return (self.window, self.outputs, self.before) == (self.inputs, 1, 0)
+
+    @property
     def is_cut_short(self) -> bool:
         """Whether some window's average counts fewer cells than the window has."""
         end = (self.outputs - 1) * self.stride - self.before + self.window
@@ -67,6 +72,13 @@ class Buffer(NamedTuple):
     dtype: np.dtype[Any]
     steps: tuple[int, ...]
     misalignment: int = 0
+
+
+class Offer(NamedTuple):
+    """A kernel's way to run a pass. Only the winner's launch is built."""
+
+    seconds: float
+    launch: Callable[[], Launch]
 
 
 class Pass(NamedTuple):
@@ -105,11 +117,13 @@ class Pass(NamedTuple):
         moved = [b._replace(steps=tuple([b.steps[a] for a in kept or [0]])) for b in buffers]
         return Pass(self.reduction, tuple(lines) or self.lines[:1], *moved)
 
-    def seconds(self, card: Card, instructions: float) -> float:
-        moved = math.prod(self.sources) * self.source.dtype.itemsize
-        moved += math.prod(self.targets) * self.target.dtype.itemsize
+    def seconds(self, card: Card, instructions: Any, stores: Any = 1) -> Any:
+        """For numbers, or arrays of them. Each sector of the target is written `stores` times."""
+        read = math.prod(self.sources) * self.source.dtype.itemsize
+        written = math.prod(self.targets) * self.target.dtype.itemsize
+        moving = np.maximum(read + written, float(written) * stores) / BYTES_PER_SECOND
         computing = instructions / (INSTRUCTIONS_PER_SECOND * card.multiprocessors)
-        return finish.LAUNCH_SECONDS + math.hypot(moved / BYTES_PER_SECOND, computing)
+        return finish.LAUNCH_SECONDS + np.hypot(moving, computing)
 
     def launch(
         self,

@@ -7,7 +7,7 @@
 
 using Spectrum = Complex<Real>;
 
-KERNEL(fft_product, THREADS, BLOCKS_PER_SM) {
+KERNEL(fft_product, THREADS, LONG_SUM ? 1 : 2) {
   Index group = Index(blockIdx.x) * (THREADS / 32) + int(threadIdx.x / 32);
   if (group >= p.jobs) return;
   Index row = group % ROW_WARPS;
@@ -35,7 +35,7 @@ KERNEL(fft_product, THREADS, BLOCKS_PER_SM) {
   do {
 #pragma unroll
     for (int i = 0; i < ROWS * COLUMNS; ++i) sums[i / COLUMNS][i % COLUMNS] = {};
-#pragma unroll(UNROLL)
+#pragma unroll(LONG_SUM ? 8 : 4)
     for (int step = smaller<Index>(left, CHAIN); step > 0; --step) {
       Spectrum data[ROWS], filter[COLUMNS];
       term = (const Spectrum*)opaque(i64(term));

@@ -144,13 +144,13 @@ class Steps:
     def _product(self) -> Launch:
         t = self.t
         spectrum = np.result_type(self.sums.dtype, np.complex64)
-        long_sum = t.terms > CHAIN
-        rows, columns, blocks_per_sm, unroll = product_tile(t, spectrum.itemsize, long_sum)
-        row_tiles = ceil_div(t.rows, rows)
-        row_warps = (
-            min(row_tiles, 4) if row_tiles % 4 == 0 or row_tiles < 4 or row_tiles > 12 else 1
-        )
-        parts, chunks = ceil_div(row_tiles, row_warps), ceil_div(t.columns, columns)
+        # As square a tile as fits: 4 x 4 was 20% faster on the H100 than 4 x 8, which crowds out
+        # the loads in flight.
+        rows, columns = _chunk(t.rows), _chunk(t.columns)
+        while rows * columns * spectrum.itemsize > 128:
+            rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
+        row_warps = min(_chunk(ceil_div(t.rows, rows)), 4)
+        parts, chunks = ceil_div(t.rows, rows * row_warps), ceil_div(t.columns, columns)
         spots = ceil_div(t.cells * t.itemsize, 32 * spectrum.itemsize)
         jobs = t.groups * spots * parts * chunks * row_warps
         constants: Constants = {
@@ -158,9 +158,7 @@ class Steps:
             "COLUMNS": columns,
             "ROW_WARPS": row_warps,
             "CHAIN": CHAIN,
-            "LONG_SUM": long_sum,
-            "BLOCKS_PER_SM": blocks_per_sm,
-            "UNROLL": unroll,
+            "LONG_SUM": t.terms > CHAIN,
         }
         arrays = (self.operands, self.nothing, self.nothing, self.sums)
         blocks = ceil_div(32 * jobs, THREADS)
@@ -193,15 +191,6 @@ class Steps:
         )
 
 
-def _chunk(channels: int) -> int:
-    """How many channels, or filters, share a thread's index arithmetic."""
-    return PER_THREAD if channels > 2 else 1
-
-
-def product_tile(t: Tiling, itemsize: int, long_sum: bool) -> tuple[int, int, int, int]:
-    """The rows and columns of sums that a thread keeps in registers."""
-    sums = (128 if long_sum else 256) // itemsize
-    rows, columns = (min(1 << (count - 1).bit_length(), 8) for count in (t.rows, t.columns))
-    while rows * columns > sums:
-        rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
-    return rows, columns, 1 if long_sum else 2, 2
+def _chunk(count: int) -> int:
+    """How many of `count` channels, filters or rows a thread takes: a power of two."""
+    return min(1 << (count - 1).bit_length(), PER_THREAD)

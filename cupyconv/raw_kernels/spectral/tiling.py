@@ -18,19 +18,19 @@ from cupyconv.candidate import Card
 from cupyconv.lowering import Axis, Correlation, sum_type
 from cupyconv.raw_kernels.parameters import ceil_div
 
-# Even sizes with small factors. A short list lets cuFFT reuse its kernels for new image sizes.
-SIZES = sorted(
-    {1, 2, 4, 6, 10, 12, 14, 18, 20, 24, 28, 36, 40, 48, 56, 72, 80, 100, 112, 144, 192, 200, 224}
-    | {base << power for base in (8, 160) for power in range(19)}
-)
+# The sizes that cuFFT transforms at the speed of memory on an H100; 96, 200 and 1280 are among
+# those that it does not. A short list also lets it reuse its kernels for new image sizes.
+SIZES = [1, *range(2, 22, 2), 24, 28, 32, 36, 40, 48, 56, 64, 72, 80, 100, 112, 128, 144, 160, 192]
+SIZES += [2**power for power in range(8, 26)]
 ALIGNMENT = 128  # bytes from one tile to the next come in whole cache lines
 
 # H100, in seconds for each byte of tiles. cuFFT makes one pass over memory for each axis.
 TRANSFORM, COPY, STREAM = 0.8e-12, 0.75e-12, 0.37e-12
-LONG_TRANSFORM = 2**17  # bytes; a longer axis does not fit in shared memory, and takes 4 passes
-PRODUCT_BYTES_PER_SECOND = 2.1e11  # a multiprocessor's multiply-adds, times the bytes of a sum
-TERM_SECONDS = 0.3e-6  # one warp's wait for a term
-HOST_SECONDS = 1e-4  # for all the launches of one piece
+# The passes that an axis of so many bytes costs. A long one does not fit in shared memory.
+PASSES = (8, 64, 2**16, 2**17, 2**18, 2**19), (1.6, 1.0, 1.1, 1.45, 2.0, 4.7)
+PRODUCT_BYTES_PER_SECOND = 1.9e11  # a multiprocessor's multiply-adds, times the bytes of a sum
+TERM_SECONDS = 0.2e-6  # one warp's wait for a term
+HOST_SECONDS = 8e-5  # for all the launches of one piece
 
 
 class Lattice(NamedTuple):
@@ -192,18 +192,14 @@ def _cuts(c: Correlation, axis: Axis, whole: bool) -> list[Cut]:
 
 
 def _seconds(c: Correlation, card: Card, t: Tiling) -> Any:
-    passes = sum(
-        (cut.size > 1) + 3.5 * (cut.size * t.itemsize > LONG_TRANSFORM) + 0.3 * (cut.size < 16)
-        for cut in t.cuts
-    )
+    passes = sum((cut.size > 1) * np.interp(cut.size * t.itemsize, *PASSES) for cut in t.cuts)
     tile_bytes = t.groups * t.cells * t.itemsize
     filter_bytes = tile_bytes * t.columns * t.terms
     moved = t.operand_bytes + t.sum_bytes
     copying = (t.operand_bytes - filter_bytes / 2 + c.outputs * t.itemsize) * COPY
 
-    rows, columns = np.ceil(t.rows / 4), np.ceil(t.columns / 8)
-    sums = np.minimum(t.rows, 4 * rows) * np.minimum(t.columns, 8 * columns)
-    arithmetic = tile_bytes * sums * t.terms / (PRODUCT_BYTES_PER_SECOND * card.multiprocessors)
+    rows, columns = np.ceil(t.rows / 4), np.ceil(t.columns / 4)
+    arithmetic = t.sum_bytes * t.terms / (PRODUCT_BYTES_PER_SECOND * card.multiprocessors)
     warps = np.ceil(tile_bytes / 256) * rows * columns
     waiting = np.ceil(warps / (16 * card.multiprocessors)) * t.terms * TERM_SECONDS
     product = np.maximum(np.hypot(moved * STREAM, arithmetic), waiting)

@@ -1,0 +1,147 @@
+"""Plans convolution and its gradients on cuDNN, and says when "auto" may use it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from cupyconv.arrays import Array, Shape
+from cupyconv.candidate import (
+    FIRST,
+    SECOND,
+    Call,
+    Candidate,
+    Card,
+    UnsupportedError,
+)
+from cupyconv.cudnn_engine.staging import MOST_BYTES, MOST_TERMS, Staging, planar, require
+from cupyconv.libraries import cudnn
+from cupyconv.lowering import Correlation
+from cupyconv.options import Pairs
+from cupyconv.problem import Problem
+from cupyconv.raw_kernels.parameters import ceil_div
+
+OPERATIONS = {"y": "fprop", "x": "dgrad", "w": "wgrad"}
+
+# H100, 16-bit channels-last data; TF32 runs at half the rate.
+FLOPS_PER_MULTIPROCESSOR = 5.4e12  # from 128 filters on
+BYTES_PER_SECOND = 2.6e12
+LAUNCH_SECONDS = 1.2e-5
+
+
+def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
+    problem, settings = c.problem, c.problem.settings
+    dtype, tf32 = _arithmetic(c, card)
+    if settings.algo == "auto" and not _suits_auto(c, card, dtype):
+        return []
+    c.require_tuned_kind()
+    require(c.dtype, problem.rank)
+    padding, extra = _split_padding(problem)
+
+    staging = Staging(card, c.dtype, dtype, (problem.x, problem.y))
+    forms: dict[str, tuple[Array, dict[str, Any]]] = {
+        "x": (problem.x, {"pads": extra, "boundary": settings.boundary}),
+        "w": (problem.w, {"flip": settings.flip}),
+        "y": (problem.y, {}),
+    }
+    (first, first_form), (second, second_form), (result, form) = map(
+        forms.__getitem__, problem.operation.roles
+    )
+    staged = [
+        staging.operand(first, FIRST, **first_form),
+        staging.operand(second, SECOND, **second_form),
+        staging.result(result, problem.blends, bias=problem.bias, **form),
+    ]
+    # A lone output has no use for its stride, nor a lone tap for its dilation.
+    padded = [n + sum(pads) for n, pads in zip(problem.x.shape[2:], problem.padding, strict=True)]
+    stride, dilation = (
+        tuple(map(min, steps, padded)) for steps in (settings.stride, settings.dilation)
+    )
+    job = cudnn.Convolution(
+        OPERATIONS[problem.unknown],
+        tuple([planar(shape, problem.rank) for _, shape in staged]),
+        dtype,
+        staging.channels_last,
+        planar(padding, problem.rank, 0),
+        planar(stride, problem.rank),
+        planar(dilation, problem.rank),
+        tf32,
+        c.workspace_limit - sum(staging.scratch),
+    )
+    method = f"cuDNN's own choice, in {'TF32' if tf32 else dtype}"
+    call = Call(job, tuple([slot for slot, _ in staged]))
+    return [staging.candidate(call, method, _seconds(c, card, staging))]
+
+
+def _arithmetic(c: Correlation, card: Card) -> tuple[np.dtype[Any], bool]:
+    """The type that cuDNN is given, and whether it may round float32 to TF32."""
+    tf32 = c.tf32 and c.dtype == np.float32
+    # alpha may bring a sum that overflows float16 back into range. TF32 holds float16 exactly.
+    widened = c.dtype == np.float16 and c.problem.blends
+    widened |= c.dtype.name == "bfloat16" and card.arch < 80
+    dtype, tf32 = (np.dtype(np.float32), True) if widened else (c.dtype, tf32)
+    terms: float = c.solved_for_y().terms
+    if c.weight_gradient and (tf32 or dtype.itemsize == 2):
+        # These kernels split a sum at least so often to fill the card.
+        terms /= min(max(4096 * card.multiprocessors / math.prod(c.problem.w.shape), 1), 20)
+    if terms > MOST_TERMS.get("tf32" if tf32 else dtype.name, math.inf):
+        return np.dtype(np.float64), False
+    return dtype, tf32
+
+
+def _suits_auto(c: Correlation, card: Card, dtype: np.dtype[Any]) -> bool:
+    """Whether cuDNN has a fast kernel for this, and keeps the whole contract on it."""
+    settings = c.problem.settings
+    narrow = c.dtype.itemsize == 2 or (c.tf32 and c.dtype == np.float32)
+    on_tensor_cores = narrow and dtype == c.dtype and card.arch >= 80
+    # On the H100, ragged channels ran at a quarter of the speed, and 9**3 taps at a hundredth.
+    usual = c.channels % 32 == c.filters % 32 == 0 and max(c.problem.w.shape[2:]) <= 5
+    # Its kernels pad groups, and upsampled dilated filters, with zeros that would carry NaN along.
+    nan_stays_local = c.groups == 1 and not (c.upsamples and max(settings.dilation) > 1)
+    # With less room, the heuristic falls back on kernels that are a thousand times slower.
+    has_room = c.workspace_limit >= 4 * _operand_bytes(c.problem) + 2**26
+    return on_tensor_cores and usual and nan_stays_local and has_room
+
+
+def _operand_bytes(problem: Problem) -> int:
+    elements = sum(math.prod(array.shape) for array in (problem.x, problem.w, problem.y))
+    return elements * problem.result.dtype.itemsize
+
+
+def _split_padding(problem: Problem) -> tuple[Shape, Pairs]:
+    """The padding that cuDNN adds at both ends, and the rest, which a copy of x must hold."""
+    settings, equal, extra = problem.settings, [], []
+    for axis, (before, after) in enumerate(problem.padding):
+        n, k, o = (array.shape[axis + 2] for array in (problem.x, problem.w, problem.y))
+        if n + before + after > MOST_BYTES // 2:
+            raise UnsupportedError("takes padded axes under 2**30 cells")
+        spare = n + 2 * before - (k - 1) * settings.dilation[axis] - 1
+        if settings.boundary != "constant":
+            both = 0
+        elif spare // settings.stride[axis] + 1 == o:  # the difference is never read
+            both = after = before
+        else:
+            both = min(before, after)
+        equal.append(both)
+        extra.append((before - both, after - both))
+    return tuple(equal), tuple(extra)
+
+
+def _seconds(c: Correlation, card: Card, staging: Staging) -> float:
+    problem = c.problem
+    # Its tiles have 64 channels, and 64 or 128 filters.
+    channels, filters = (
+        count if count == 32 else ceil_div(count, 64) * 64 for count in (c.channels, c.filters)
+    )
+    flops = 2 * math.prod(problem.y.shape) / problem.y.shape[1] * c.taps * channels * filters
+    across = min(channels, filters) if c.weight_gradient else filters
+    share = min(across / 112, 1) * (0.75 if c.upsamples else 1)
+    if c.weight_gradient and c.filters % 64:
+        share /= 2
+    rate = FLOPS_PER_MULTIPROCESSOR * card.multiprocessors * share * 2 / staging.dtype.itemsize
+    streaming = _operand_bytes(problem) / BYTES_PER_SECOND
+    seconds = LAUNCH_SECONDS + math.hypot(flops / rate, streaming)
+    # For channels-first data cuDNN transposes all three arrays.
+    return seconds if staging.channels_last else seconds + LAUNCH_SECONDS + 2.7 * streaming
