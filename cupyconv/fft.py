@@ -40,18 +40,17 @@ class Layout(NamedTuple):
     bytes: int
 
 
-def candidates(problem: Correlation, card: Card, count: int) -> list[Candidate]:
-    problem.require_tuned_kind()
-    named = problem.problem.settings.algo == "fft"
-    taps = math.prod([ceil_div(a.taps, max(a.stride, a.up)) for a in problem.axes])
+def candidates(lowered: Correlation, card: Card, count: int) -> list[Candidate]:
+    lowered.require_tuned_kind()
+    named = lowered.problem.settings.algo == "fft"
+    taps = math.prod([ceil_div(a.taps, max(a.stride, a.up)) for a in lowered.axes])
     if not named and taps < LEAST_TAPS_FOR_AUTO:
         return []
-    c = problem.solved_for_y()
+    c = lowered.solved_for_y()
     layout = _layout(c, card, MOST_PIECES if named else MOST_PIECES_FOR_AUTO)
-    shape = " x ".join(str(cut.size) for cut in layout.tiles.cuts)
-    method = f"overlap-save on transforms of {shape}" + f", in {layout.pieces} pieces" * (
-        layout.pieces > 1
-    )
+    method = "overlap-save on transforms of " + " x ".join(str(a.size) for a in layout.tiles.cuts)
+    if layout.pieces > 1:
+        method += f", in {layout.pieces} pieces"
     if layout.bytes > c.workspace_limit:  # the planner drops it, or says how much it needs
         return [Candidate("fft", method, layout.seconds, (), (layout.bytes,))]
     if layout.tiles.bytes > MOST_BYTES:
@@ -62,9 +61,7 @@ def candidates(problem: Correlation, card: Card, count: int) -> list[Candidate]:
     for split, summed in enumerate(_starts(whole.summed, layout.piece.summed)):
         for free in _starts(whole.free, layout.piece.free):
             piece = _piece(route.correlation, Extent(free, summed), layout.piece)
-            piece = replace(
-                piece, y=piece.y._replace(offset=piece.y.offset + split * route.split_stride)
-            )
+            piece = replace(piece, y=piece.y.moved(0, 0, 0, split * route.split_stride))
             launches += steps.Steps(piece, card, tiling.tiling(piece, layout.tiles.cuts)).all()
     scratch = (*steps.scratch(layout.tiles), *route.scratch)
     reserve = int(layout.tiles.work_bytes)
@@ -108,10 +105,8 @@ def _layout(c: Correlation, card: Card, most_pieces: int) -> Layout:
         ]
         if not halves:
             break
-        layout = min(
-            halves,
-            key=lambda half: (not fits(half), half.seconds * (1 if fits(half) else half.bytes)),
-        )
+        fitting = list(filter(fits, halves))
+        layout = min(fitting or halves, key=lambda h: h.seconds * (1 if fitting else h.bytes))
     return layout
 
 

@@ -46,6 +46,7 @@ def test_random_geometry(device, any_cudnn, seed):
 def test_unequal_padding(device, any_cudnn):
     """cuDNN 9.19 gets this weight gradient wrong if it is given the padding as it stands."""
     compare(device, "cudnn", (2, 8, 12, 8), (16, 8, 1, 5), stride=5, padding=((1, 0), (0, 2)))
+    compare(device, "cudnn", (2, 8, 2), (16, 8, 1), stride=100, padding=[(9, 0)])
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])

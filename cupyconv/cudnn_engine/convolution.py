@@ -55,7 +55,9 @@ def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
         staging.result(result, problem.blends, bias=problem.bias, **form),
     ]
     # A lone output has no use for its stride, nor a lone tap for its dilation.
-    padded = [n + sum(pads) for n, pads in zip(problem.x.shape[2:], problem.padding, strict=True)]
+    padded = [
+        n + 2 * max(pads) for n, pads in zip(problem.x.shape[2:], problem.padding, strict=True)
+    ]
     stride, dilation = (
         tuple(map(min, steps, padded)) for steps in (settings.stride, settings.dilation)
     )
@@ -115,7 +117,7 @@ def _split_padding(problem: Problem) -> tuple[Shape, Pairs]:
     settings, equal, extra = problem.settings, [], []
     for axis, (before, after) in enumerate(problem.padding):
         n, k, o = (array.shape[axis + 2] for array in (problem.x, problem.w, problem.y))
-        if n + before + after > MOST_BYTES // 2:
+        if n + 2 * max(before, after) > MOST_BYTES // 2:
             raise UnsupportedError("takes padded axes under 2**30 cells")
         spare = n + 2 * before - (k - 1) * settings.dilation[axis] - 1
         if settings.boundary != "constant":

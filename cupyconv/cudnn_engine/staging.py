@@ -108,8 +108,8 @@ class Staging:
         """The shape of the dense copy, and the dimensions for reading `array` out of that."""
         every = [(0, 0)] * (len(array.shape) - len(pads)) + list(pads)
         shape = tuple([size + sum(pair) for size, pair in zip(array.shape, every, strict=True)])
-        if math.prod(shape) * self.result_type.itemsize > MOST_BYTES:
-            raise UnsupportedError("takes arrays under 2 GiB")
+        if math.prod(shape) * self.dtype.itemsize > MOST_BYTES:
+            raise UnsupportedError(f"takes arrays under 2 GiB, here as {self.dtype}")
         steps = [-step if flip and axis > 1 else step for axis, step in enumerate(array.steps)]
         fields = zip(
             array.shape, cudnn.steps_of(shape, self.channels_last), steps, every, strict=True

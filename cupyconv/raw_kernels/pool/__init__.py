@@ -8,17 +8,13 @@ side and not with its volume. The gradient runs the chain backwards.
 from __future__ import annotations
 
 import math
-from typing import Any
 
-import numpy as np
-
-from cupyconv.arrays import Array, dense_steps
-from cupyconv.candidate import FIRST, RESULT, SCRATCH, SECOND, Candidate, Card
-from cupyconv.lowering import sum_type
+from cupyconv.candidate import Candidate, Card
 from cupyconv.pool_problem import PoolProblem
 from cupyconv.raw_kernels.pool import lines, tiles
 from cupyconv.raw_kernels.pool.chain import Chain
-from cupyconv.raw_kernels.pool.passes import Buffer, Line, Pass, Reduction, code_type
+
+SPARE_BYTES = 2**26  # scratch beyond the arrays' own size is a last resort
 
 
 def candidates(problem: PoolProblem, card: Card, count: int) -> list[Candidate]:
@@ -38,10 +34,8 @@ def candidates(problem: PoolProblem, card: Card, count: int) -> list[Candidate]:
             chosen = [min(rivals, key=lambda offer: offer.seconds) for rivals in offers]
             seconds = sum(offer.seconds for offer in chosen)
             found.append((Candidate("direct", method, seconds, (), scratch), chosen))
-    room = (
-        sum(math.prod(a.shape) * a.dtype.itemsize for a in (*problem.inputs, problem.result))
-        + 2**26
-    )
+    arrays = (*problem.inputs, problem.result)
+    room = SPARE_BYTES + sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
     found.sort(key=lambda way: (way[0].planned_bytes > room, way[0].seconds))
     return [
         candidate._replace(launches=tuple([offer.launch() for offer in chosen]))

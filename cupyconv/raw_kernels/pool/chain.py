@@ -10,8 +10,18 @@ import numpy as np
 from cupyconv.arrays import Array, dense_steps
 from cupyconv.candidate import FIRST, RESULT, SCRATCH, SECOND
 from cupyconv.lowering import sum_type
+from cupyconv.options import MAX_STEP
 from cupyconv.pool_problem import PoolProblem
 from cupyconv.raw_kernels.pool.passes import Buffer, Line, Pass, Reduction, code_type
+
+
+def _line(problem: PoolProblem, axis: int) -> Line:
+    settings, (before, after) = problem.settings, problem.padding[axis]
+    n, o, k = problem.x.shape[axis + 2], problem.y.shape[axis + 2], settings.window[axis]
+    counted = {"average_inc_pad": (-before, n + after), "average_exc_pad": (0, n)}
+    # A lone window has no use for its stride, which might be too long to unroll.
+    stride = settings.stride[axis] if o > 1 else max(k, min(n, 2))
+    return Line(n, o, k, stride, before, counted.get(settings.mode))
 
 
 class Chain:
@@ -19,32 +29,21 @@ class Chain:
 
     def __init__(self, problem: PoolProblem) -> None:
         self.problem, settings = problem, problem.settings
-        rank = len(settings.window)
-        last = problem.x.channels_are_fastest
-        self.order = (0, *range(2, rank + 2), 1) if last else tuple(range(rank + 2))
-        axes = [Line(size, size) for size in problem.x.shape[:2]]
-        for n, o, k, s, (before, after) in zip(
-            problem.x.shape[2:],
-            problem.y.shape[2:],
-            settings.window,
-            settings.stride,
-            problem.padding,
-            strict=True,
-        ):
-            counted = {"average_inc_pad": (-before, n + after), "average_exc_pad": (0, n)}
-            # A lone window has no use for its stride, which might be too long to unroll.
-            stride = s if o > 1 else max(k, 1 + (n > 1))
-            axes.append(Line(n, o, k, stride, before, counted.get(settings.mode)))
+        lines = [Line(size, size) for size in problem.x.shape[:2]]
+        lines += [_line(problem, axis) for axis in range(len(settings.window))]
         # Windows that take whole neighbouring axes are one window on one run of memory.
-        for a in range(2, rank + 1):
-            n, m = axes[a].inputs, axes[a + 1].inputs
-            one_run = all(
-                b.strides[a] == m * b.strides[a + 1] for b in (problem.x, problem.dx) if b
-            )
-            if one_run and n * m < 2**31 and axes[a].is_global and axes[a + 1].is_global:
-                counted_cells = axes[a].counted and (0, n * m)
-                axes[a : a + 2] = Line(1, 1), Line(n * m, 1, n * m, n * m, 0, counted_cells)
-        self.lines = [axes[axis] for axis in self.order]
+        arrays = [array for array in (problem.x, problem.dx) if array]
+        for a in range(2, len(lines) - 1):
+            outer, inner = lines[a : a + 2]
+            cells = outer.inputs * inner.inputs
+            one_run = all(b.strides[a] == inner.inputs * b.strides[a + 1] for b in arrays)
+            if one_run and outer.is_global and inner.is_global and cells <= MAX_STEP:
+                counted = outer.counted and (0, cells)
+                lines[a : a + 2] = Line(1, 1), Line(cells, 1, cells, cells, 0, counted)
+        self.order = list(range(len(lines)))
+        if problem.x.channels_are_fastest:
+            self.order.append(self.order.pop(1))
+        self.lines = [lines[axis] for axis in self.order]
 
     def passes(self, stages: list[list[int]]) -> tuple[list[Pass], tuple[int, ...]]:
         """The passes that pool these groups of axes in turn, and the bytes of their scratch."""

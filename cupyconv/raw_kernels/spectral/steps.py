@@ -39,26 +39,14 @@ class Steps:
         for view in (c.x, c.w, c.y, c.bias):
             params += parameters.view(view)
         grids = [lattice(axis, c.upsamples) for axis in c.axes]
-        for axis, grid, cut, pitch in zip(
-            c.axes, grids, t.cuts, pitches(t.cuts, c.dtype), strict=True
-        ):
-            params += parameters.axis(axis)
-            for count in (
-                axis.outputs,
-                cut.phases,
-                cut.tap_phases,
-                cut.tiles,
-                cut.boxes,
-                cut.tile,
-                pitch,
-            ):
-                params += divisor(count)
+        shape = pitches(t.cuts, c.dtype)
+        for axis, grid, cut, pitch in zip(c.axes, grids, t.cuts, shape, strict=True):
+            counts = axis.outputs, cut.phases, cut.tap_phases, cut.tiles, cut.boxes, cut.tile, pitch
+            params += [*parameters.axis(axis), *[n for count in counts for n in divisor(count)]]
             params += [cut.box, min(cut.size, cut.tile + cut.box - 1), *divisor(grid.phase_step)]
             params += [grid.x_start, grid.x_phase, grid.x_tap_phase, grid.x_step, grid.w_step]
         self.params = params
-        self.constants: Constants = {
-            "THREADS": THREADS,
-            "RANK": len(c.axes),
+        self.geometry: Constants = {
             "PHASED": any(grid.phase_step > 1 or grid.w_step > 1 for grid in grids),
             "UPSAMPLED": c.upsamples,
             "EXTENDED": c.extends,
@@ -94,14 +82,14 @@ class Steps:
     ) -> Launch:
         params = [jobs, *divisor(parts), *divisor(spots), *divisor(chunks), *self.params]
         # Kernels that see only tiles are the same for every geometry, and compile once.
-        geometry = arrays[0] is not self.operands
-        shared = (
-            self.constants
-            if geometry
-            else dict.fromkeys(self.constants, 0) | {"THREADS": THREADS, "RANK": len(self.c.axes)}
-        )
+        geometry = dict.fromkeys(self.geometry, 0) if arrays[0] is self.operands else self.geometry
+        compiled_in = {
+            "THREADS": THREADS,
+            "RANK": len(self.c.axes),
+            **geometry,
+            **(constants or {}),
+        }
         source = (f"spectral/{name}.cu", f"fft_{name}")
-        compiled_in = shared | (constants or {})
         return parameters.launch(
             source, self.card, self.numbers, arrays, compiled_in, params, blocks, THREADS
         )
