@@ -18,7 +18,7 @@ from cupyconv.raw_kernels.parameters import ceil_div
 from cupyconv.raw_kernels.spectral import steps, tiling
 
 # FFT spreads its error over a tile, so "auto" keeps it for filters where it gains much.
-LEAST_TAPS_FOR_AUTO = 64
+LEAST_TAPS_FOR_AUTO, LEAST_GAIN_FOR_AUTO = 64, 1.25
 MOST_PIECES, MOST_PIECES_FOR_AUTO = 4096, 128
 MOST_BYTES = 2**33  # of a piece, which keeps its offsets and cuFFT's counts within 32 bits
 MOST_SHORT = tiling.SIZES[-1] // 2  # of outputs and taps on an axis, the fewer must fit one tile
@@ -51,8 +51,9 @@ def candidates(lowered: Correlation, card: Card, count: int) -> list[Candidate]:
     method = "overlap-save on transforms of " + " x ".join(str(a.size) for a in layout.tiles.cuts)
     if layout.pieces > 1:
         method += f", in {layout.pieces} pieces"
+    seconds = layout.seconds * (1 if named else LEAST_GAIN_FOR_AUTO)
     if layout.bytes > c.workspace_limit:  # the planner drops it, or says how much it needs
-        return [Candidate("fft", method, layout.seconds, (), (layout.bytes,))]
+        return [Candidate("fft", method, seconds, (), (layout.bytes,))]
     if layout.tiles.bytes > MOST_BYTES:
         raise UnsupportedError("would need too many pieces for this shape")
 
@@ -65,9 +66,7 @@ def candidates(lowered: Correlation, card: Card, count: int) -> list[Candidate]:
             launches += steps.Steps(piece, card, tiling.tiling(piece, layout.tiles.cuts)).all()
     scratch = (*steps.scratch(layout.tiles), *route.scratch)
     reserve = int(layout.tiles.work_bytes)
-    return [
-        Candidate("fft", method, layout.seconds, (*launches, *route.launches), scratch, reserve)
-    ]
+    return [Candidate("fft", method, seconds, (*launches, *route.launches), scratch, reserve)]
 
 
 def _layout(c: Correlation, card: Card, most_pieces: int) -> Layout:

@@ -132,7 +132,7 @@ def test_auto_takes_cudnn_only_where_it_keeps_the_contract(any_cudnn):
         planned("conv", x, (256, 64, 3, 3, 3), dtype=BFLOAT16, groups=2),
         planned("conv", x, w, dtype=BFLOAT16, workspace_limit=2**24),
         planned("conv", (700, *x[1:]), w, dtype=BFLOAT16),
-        planned("conv_grad_input", (8, 128, 6, 12, 12), w, x, dtype="f2", stride=2, dilation=2),
+        planned("conv_grad_input", x, w, x, dtype="f2", padding=2, dilation=2),
         planned("conv_grad_weight", (64, 512, 112, 112), (64, 512, 110, 110), dtype=BFLOAT16),
     ):
         assert candidate.algo == "gemm"
@@ -171,7 +171,7 @@ def test_long_positive_sums(device, x_shape, filters, dtype, precision):
 
 
 @pytest.mark.cudnn
-@pytest.mark.parametrize("stride", [1, 2, 3])
+@pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("direction", PASSES[:2])
 def test_nan_stays_local_on_what_auto_gives_cudnn(device, direction, stride):
     options = {"stride": stride, "padding": 2}

@@ -69,6 +69,10 @@ def test_pieces_keep_the_limit_and_apply_alpha_and_beta(device, direction, optio
     assert_close(device.get(out), 2 * wanted + 3, per_sample=direction != "grad_weight")
 
 
+def test_depthwise_channels_last(device):
+    compare(device, "fft", (2, 20, 17, 5), (5, 9, 8, 1), groups=5, channels_last=True, padding=3)
+
+
 def test_too_little_scratch_is_refused(device):
     x, w, _ = map(device.put, operands((2, 2, 70, 61), (3, 2, 7, 9)))
     with pytest.raises(

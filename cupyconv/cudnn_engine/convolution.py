@@ -98,10 +98,13 @@ def _suits_auto(c: Correlation, card: Card, dtype: np.dtype[Any]) -> bool:
     settings = c.problem.settings
     narrow = c.dtype.itemsize == 2 or (c.tf32 and c.dtype == np.float32)
     on_tensor_cores = narrow and dtype == c.dtype and card.arch >= 80
-    # On the H100, ragged channels ran at a quarter of the speed, and 9**3 taps at a hundredth.
-    usual = c.channels % 32 == c.filters % 32 == 0 and max(c.problem.w.shape[2:]) <= 5
-    # Its kernels pad groups, and upsampled dilated filters, with zeros that would carry NaN along.
-    nan_stays_local = c.groups == 1 and not (c.upsamples and max(settings.dilation) > 1)
+    # Outside these bounds it ran 4 to 100 times slower on an H100.
+    sides, dilated = c.problem.w.shape[2:], max(settings.dilation) > 1
+    usual = c.channels % 32 == c.filters % 32 == 0 and max(sides) <= 5
+    usual &= max(settings.stride) <= 2
+    usual &= not dilated or (max(sides) <= 3 and max(settings.dilation) <= 6)
+    # It may fill out groups, and an input gradient's dilated filter, with zeros that carry NaN on.
+    nan_stays_local = c.groups == 1 and not (dilated and c.problem.unknown == "x")
     # With less room, the heuristic falls back on kernels that are a thousand times slower.
     has_room = c.workspace_limit >= 4 * _operand_bytes(c.problem) + 2**26
     return on_tensor_cores and usual and nan_stays_local and has_room
@@ -140,7 +143,9 @@ def _seconds(c: Correlation, card: Card, staging: Staging) -> float:
     flops = 2 * math.prod(problem.y.shape) / problem.y.shape[1] * c.taps * channels * filters
     across = min(channels, filters) if c.weight_gradient else filters
     share = min(across / 112, 1) * (0.75 if c.upsamples else 1)
-    if c.weight_gradient and c.filters % 64:
+    if c.taps > 32:  # beyond its best kernels
+        share /= 2
+    if c.weight_gradient and (c.filters % 64 or staging.dtype.itemsize == 4):
         share /= 2
     rate = FLOPS_PER_MULTIPROCESSOR * card.multiprocessors * share * 2 / staging.dtype.itemsize
     streaming = _operand_bytes(problem) / BYTES_PER_SECOND

@@ -3,9 +3,7 @@
 // A thread runs as far ahead as its barriers allow, fresh shared memory holds NaN, and an
 // asynchronous copy lands only when it is waited for, so missing synchronisation shows.
 #define CUPYCONV_PTX
-#include <math.h>
 #include <setjmp.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
@@ -159,6 +157,12 @@ static T __shfl_sync(unsigned, T value, int source) {
 }
 
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+// Instead of math.h, which would double the time of every build.
+#define isfinite __builtin_isfinite
+#define fabsf __builtin_fabsf
+inline float ldexp(float value, int power) { return __builtin_ldexpf(value, power); }
+inline double ldexp(double value, int power) { return __builtin_ldexp(value, power); }
+
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline void atomicMax(unsigned* to, unsigned value) { *to = value > *to ? value : *to; }
 inline void atomicOr(unsigned* to, unsigned bits) { *to |= bits; }

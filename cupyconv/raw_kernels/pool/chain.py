@@ -31,13 +31,15 @@ class Chain:
         self.problem, settings = problem, problem.settings
         lines = [Line(size, size) for size in problem.x.shape[:2]]
         lines += [_line(problem, axis) for axis in range(len(settings.window))]
-        # Windows that take whole neighbouring axes are one window on one run of memory.
+        # Windows that take whole neighbouring axes are one window on one run of memory. Only a
+        # small forward one is quicker as it stands, with a thread to itself.
+        joins = problem.dx or math.prod(settings.window) > 64
         arrays = [array for array in (problem.x, problem.dx) if array]
         for a in range(2, len(lines) - 1):
             outer, inner = lines[a : a + 2]
             cells = outer.inputs * inner.inputs
             one_run = all(b.strides[a] == inner.inputs * b.strides[a + 1] for b in arrays)
-            if one_run and outer.is_global and inner.is_global and cells <= MAX_STEP:
+            if joins and one_run and outer.is_global and inner.is_global and cells <= MAX_STEP:
                 counted = outer.counted and (0, cells)
                 lines[a : a + 2] = Line(1, 1), Line(cells, 1, cells, cells, 0, counted)
         self.order = list(range(len(lines)))

@@ -1,5 +1,5 @@
 // Pooling along one axis, AXIS, with a window of any length.
-// A job is one cell of y. A power of two of lanes interleave along its window, and then merge.
+// A job is one cell of y. LANES threads interleave along its window, and then merge.
 #include "pool/reduction.cuh"
 
 constexpr u32 NO_CODE = ~0u;  // of a lane that met no cell
@@ -14,14 +14,14 @@ DEVICE Cell merged(Cell a, Cell b) {
 }
 
 KERNEL(pool_lines, THREADS) {
-  int lanes = 1 << p.lane_bits, lane = threadIdx.x & (lanes - 1);
-  Index job = Index(blockIdx.x) * (THREADS >> p.lane_bits) + int(threadIdx.x >> p.lane_bits);
+  int lane = threadIdx.x % LANES;
+  Index job = Index(blockIdx.x) * (THREADS / LANES) + int(threadIdx.x / LANES);
   bool active = job < p.jobs;
   Index target = 0;
   i64 x_at = 0, w_at = 0, y_at = 0;
 #pragma unroll
   for (int a = RANK - 1; a >= 0; --a) {
-    Index index = take(job, p.line[a].jobs);
+    Index index = a ? take(job, p.line[a].jobs) : job;
     if (a == AXIS) target = index;
     else x_at += index * p.line[a].x_stride, w_at += index * p.line[a].w_stride;
     y_at += index * p.line[a].y_stride;
@@ -38,9 +38,11 @@ KERNEL(pool_lines, THREADS) {
 
   Cell cell = {Number{}, NO_CODE};
   AccurateSum<Number> sum;
-#pragma unroll 4
-  for (Index i = larger<Index>(first, 0) + lane; i < end; i += lanes) {
-    Number value = convert<Number>(x[x_at + i * line.x_stride]);
+  Index i = larger<Index>(first, 0) + lane;
+  const X* source = advance(x + x_at, line.x_stride, i);
+#pragma unroll(SHORT ? 1 : 4)
+  for (; i < end; i += LANES, source = advance(source, line.x_stride, LANES)) {
+    Number value = convert<Number>(*source);
     u32 tap = GRADIENT ? start - i * line.stride.value : i - start;
     if constexpr (COMPARES) {
       if (cell.code == NO_CODE || beats(value, cell.value)) cell = {value, tap};
@@ -54,7 +56,7 @@ KERNEL(pool_lines, THREADS) {
   }
   if (!COMPARES) cell.value = sum.value();
 
-  cell = merge_lanes<THREADS>(cell, lane, lanes, merged);
+  cell = merge_lanes<THREADS>(cell, lane, LANES, merged);
   if (!active || lane > 0) return;
   if constexpr (REDUCTION == SUM && AVERAGE != NO_AVERAGE)
     cell.value = cell.value / cells_counted(line, target);

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 from cupyconv.candidate import Card
-from cupyconv.raw_kernels.parameters import ceil_div
+from cupyconv.raw_kernels.parameters import Constants, ceil_div
 from cupyconv.raw_kernels.pool.passes import Offer, Pass
 
 SOURCE = ("pool/lines.cu", "pool_lines")
 THREADS = 256
-SETUP, PER_TAP = 90, 12  # instructions of a thread
+SETUP, PER_TAP = 115, 12  # instructions of a thread
 
 
 def offers(step: Pass, card: Card) -> list[Offer]:
@@ -30,8 +30,7 @@ def offers(step: Pass, card: Card) -> list[Offer]:
             break
         lanes *= 2
     seconds = float(step.seconds(card, jobs * (lanes * SETUP + taps * PER_TAP)))
+    constants: Constants = {"AXIS": axis, "LANES": lanes, "SHORT": taps < 4 * lanes}
     return [
-        Offer(
-            seconds, lambda: step.launch(SOURCE, card, step.targets, lanes, THREADS, {"AXIS": axis})
-        )
+        Offer(seconds, lambda: step.launch(SOURCE, card, step.targets, lanes, THREADS, constants))
     ]

@@ -136,7 +136,7 @@ class Pass(NamedTuple):
     ) -> Launch:
         """Launch a kernel with `lanes` threads for each job, and so many jobs along each axis."""
         codes = self.codes or Buffer(NOTHING, np.dtype(np.uint8), (0,) * len(jobs))
-        params = [math.prod(jobs), lanes.bit_length() - 1]
+        params = [math.prod(jobs)]
         for axis, (line, *sizes) in enumerate(
             zip(self.lines, self.sources, self.targets, strict=True)
         ):

@@ -33,7 +33,6 @@ struct Line {
 struct Params {
   Scalars scalars;
   Count jobs;
-  i64 lane_bits;
   Line line[RANK];  // slowest first; the batch and the channels are axes with a window of 1
 };
 

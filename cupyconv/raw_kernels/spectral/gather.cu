@@ -4,7 +4,9 @@
 #include "spectral/tiles.cuh"
 
 KERNEL(fft_gather, THREADS) {
-  Index line = blockIdx.x, job = take(line, p.parts) * THREADS + int(threadIdx.x), group = line;
+  // Neighbouring blocks take different bundles, which may be neighbours in x's memory.
+  Index part = blockIdx.x, line = take(part, p.parts), group = line;
+  Index job = part * THREADS + int(threadIdx.x);
   Corner corner;
   Index bundle = FILTERS ? filter_bundle(p, 0, line) : line;
   Index outer = FILTERS ? corner.add_column(p, take(group, p.columns))

@@ -5,8 +5,9 @@
 KERNEL(fft_scatter, THREADS) {
   Index sample = Index(blockIdx.x) * THREADS + int(threadIdx.x);
   if (sample >= p.jobs) return;
+  Index group = GROUPS_FASTEST ? take(sample, p.groups) : 0;
   Index spot = take(sample, p.spots), filter = take(sample, p.chunks) * CHUNK;
-  Index group = take(sample, p.groups);
+  if (!GROUPS_FASTEST) group = take(sample, p.groups);
   int count = smaller<Index>(p.filters.value - filter, CHUNK);
 
   Value sums[SPOTS][CHUNK];

@@ -107,14 +107,14 @@ class Steps:
         spots = ceil_div(t.cells, PER_THREAD // chunk * 32) * 32
         chunks = ceil_div(c.channels, chunk)
         jobs = spots * chunks * (t.terms // c.channels)
-        parts = ceil_div(jobs, THREADS)
+        bundles = t.groups * (t.columns if filters else t.rows)
         return self._launch(
             "gather",
             (c.w if filters else c.x, self.nothing, self.marks, self.operands),
-            t.groups * (t.columns if filters else t.rows) * parts,
+            bundles * ceil_div(jobs, THREADS),
             {"FILTERS": filters, "CHUNK": chunk, "SPOTS": PER_THREAD // chunk},
             jobs=jobs,
-            parts=parts,
+            parts=bundles,
             spots=spots,
             chunks=chunks,
         )
@@ -167,12 +167,13 @@ class Steps:
         chunk = _chunk(c.filters)
         spots = ceil_div(math.prod([axis.outputs for axis in c.axes]), PER_THREAD // chunk)
         chunks = ceil_div(c.filters, chunk)
+        groups_fastest = c.groups > 1 and c.filters_are_fastest
         jobs = c.batch * c.groups * chunks * spots
         return self._launch(
             "scatter",
             (self.sums, self.nothing, c.bias, c.y),
             ceil_div(jobs, THREADS),
-            {"CHUNK": chunk, "SPOTS": PER_THREAD // chunk},
+            {"CHUNK": chunk, "SPOTS": PER_THREAD // chunk, "GROUPS_FASTEST": groups_fastest},
             jobs=jobs,
             spots=spots,
             chunks=chunks,

@@ -24,7 +24,7 @@ struct Lattice {
 struct Params {
   Scalars scalars;
   Count jobs;
-  Divisor parts, spots, chunks;  // how this kernel's jobs are numbered
+  Divisor parts, spots, chunks;  // the radices in which a kernel numbers its blocks and jobs
   Divisor groups, rows, columns, filters, channels;
   Count terms, cells, transformed;  // `cells` is the distance from one tile to the next
   i64 boundary;
