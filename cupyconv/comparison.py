@@ -42,9 +42,8 @@ class Comparison:
         def plan_for(**changes: Any) -> tuple[Plan, Any]:
             out = None if old is None else old.copy("K")
             first, second, bias = operands
-            return Plan(
-                name, first, second, bias, shape, options | changes | {"out": out}, False
-            ), out
+            keywords = options | changes | {"out": out}
+            return Plan(name, first, second, bias, shape, keywords, tune=False), out
 
         given, _ = plan_for()
         self._title = repr(given).partition("\n")[0]
@@ -101,29 +100,9 @@ def _expected(
     problem: AnyProblem, arrays: list[Any], shape: Any, options: dict[str, Any]
 ) -> tuple[Any, Any]:
     """An index into the result, and SciPy's values there, from (first, second, bias, out)."""
+    parts = _parts(problem)
     options = options | {"algo": "auto"}
-    parts: list[Any] = [...] * 4
-    if isinstance(problem, PoolProblem):
-        if math.prod(problem.x.shape) * sum(problem.settings.window) > MOST_CHECKED_TERMS:
-            parts = [_leading(data_order(problem.settings), 1, 1)] * 4
-    elif (
-        math.prod(problem.y.shape) * math.prod(problem.w.shape[1 : 2 + problem.rank])
-        > MOST_CHECKED_TERMS
-    ):
-        # The first two axes of the result are cut to one, and the summed one to the first group.
-        summed = {
-            "y": problem.w.shape[1],
-            "x": problem.w.shape[0] // problem.settings.groups,
-            "w": None,
-        }
-        sizes = dict.fromkeys("xwy", 1) | {problem.unknown: summed[problem.unknown]}
-        batch, channels, filters = sizes["w"], sizes["y"], sizes["x"]
-        leading = {"x": (batch, channels), "w": (filters, channels), "y": (batch, filters)}
-        left, right, result = (
-            _leading(axis_order(role, problem.settings), *leading[role])
-            for role in problem.operation.roles
-        )
-        parts = [left, right, slice(1), result]
+    if parts[0] is not ... and "groups" in options:
         options["groups"] = 1
     first, second, bias, out = (
         None if array is None else _widened(runtime.to_host(array[part]), problem.result.dtype)
@@ -137,7 +116,29 @@ def _expected(
     )
 
 
-def _leading(order: tuple[int, ...], outer: int | None, channels: int | None) -> tuple[slice, ...]:
+def _parts(problem: AnyProblem) -> list[Any]:
+    """Indices into (first, second, bias, result) that make a problem small enough for SciPy."""
+    if isinstance(problem, PoolProblem):
+        small = math.prod(problem.x.shape) * sum(problem.settings.window) <= MOST_CHECKED_TERMS
+        return [... if small else _leading(data_order(problem.settings), 1, 1)] * 4
+    filters, *weights = problem.w.shape[: 2 + problem.rank]
+    if math.prod(problem.y.shape) * math.prod(weights) <= MOST_CHECKED_TERMS:
+        return [...] * 4
+    # The axis that is summed over stays whole within the first group. The other two are cut to one.
+    samples, channels, filters = {
+        "y": (1, weights[0], 1),
+        "x": (1, 1, filters // problem.settings.groups),
+        "w": (problem.x.shape[0], 1, 1),
+    }[problem.unknown]
+    sizes = {"x": (samples, channels), "w": (filters, channels), "y": (samples, filters)}
+    first, second, result = (
+        _leading(axis_order(role, problem.settings), *sizes[role])
+        for role in problem.operation.roles
+    )
+    return [first, second, slice(1), result]
+
+
+def _leading(order: tuple[int, ...], outer: int, channels: int) -> tuple[slice, ...]:
     index = [slice(None)] * len(order)
     index[order[0]], index[order[1]] = slice(outer), slice(channels)
     return tuple(index)

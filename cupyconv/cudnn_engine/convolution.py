@@ -8,14 +8,7 @@ from typing import Any
 import numpy as np
 
 from cupyconv.arrays import Array, Shape
-from cupyconv.candidate import (
-    FIRST,
-    SECOND,
-    Call,
-    Candidate,
-    Card,
-    UnsupportedError,
-)
+from cupyconv.candidate import FIRST, SECOND, Call, Candidate, Card, UnsupportedError
 from cupyconv.cudnn_engine.staging import MOST_BYTES, MOST_TERMS, Staging, planar, require
 from cupyconv.libraries import cudnn
 from cupyconv.lowering import Correlation

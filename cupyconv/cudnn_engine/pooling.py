@@ -7,13 +7,7 @@ import math
 import numpy as np
 
 from cupyconv.arrays import Shape
-from cupyconv.candidate import (
-    FIRST,
-    SECOND,
-    Call,
-    Candidate,
-    Card,
-)
+from cupyconv.candidate import FIRST, SECOND, Call, Candidate, Card
 from cupyconv.cudnn_engine.staging import MOST_TERMS, Staging, planar, require
 from cupyconv.libraries import cudnn
 from cupyconv.options import Pairs
