@@ -8,6 +8,7 @@ import pytest
 
 import cupyconv as cc
 from cupyconv import dnn
+from cupyconv.cudnn_engine.staging import MOST_TERMS
 from cupyconv.libraries import cudnn
 
 from support import (
@@ -153,16 +154,21 @@ def test_what_cudnn_cannot_do_names_another_engine(any_cudnn):
     ("dtype", "precision"), [("f2", "full"), (BFLOAT16, "full"), ("f4", "tf32"), ("f4", "full")]
 )
 @pytest.mark.parametrize(
-    ("x_shape", "filters"),
-    [((2, 32, 1000, 1000), 32), ((20, 256, 100, 100), 256), ((10, 512, 75, 75), 1024)],
+    ("channels", "filters", "share"),
+    [(512, 1056, 0.99), (128, 128, 8), (32, 32, 19.8), (32, 32, 25)],
 )
-def test_long_positive_sums(device, x_shape, filters, dtype, precision):
-    """All channels are alike, so that every weight has the same, easily checked, sum."""
+def test_long_positive_sums(device, channels, filters, share, dtype, precision):
+    """Sums just short of running in float64, unsplit and split, and one past that.
+
+    All channels are alike, so that every weight has the same, easily checked, sum.
+    """
+    limit = MOST_TERMS["tf32" if precision == "tf32" else np.dtype(dtype).name]
+    x_shape = (int(share * limit) // 400, channels, 20, 20)
     rng = np.random.default_rng(0)
     x, dy = (0.1 * rng.random((2, x_shape[0], 1, *x_shape[2:]))).astype(dtype)
     wide = [
         device.put(np.moveaxis(array, 1, -1)).repeat(count, axis=-1)
-        for array, count in ((x, x_shape[1]), (dy, filters))
+        for array, count in ((x, channels), (dy, filters))
     ]
     dw = cc.conv_grad_weight(*wide, channels_last=True, precision=precision, algo="cudnn")
     wanted = np.full(dw.shape, np.vdot(x.astype("f8"), dy.astype("f8")))

@@ -26,8 +26,9 @@ from cupyconv.raw_kernels import finish
 MOST_BYTES = 2**31 - 1  # some of cuDNN's kernels have had 32-bit offsets
 
 # cuDNN adds in one float32 register, and tensor cores truncate as they add: on positive data the
-# H100 loses 6e-9 a term, and twice that in TF32. Longer sums than these run in float64.
-MOST_TERMS = {"float32": 2**17, "float16": 150_000, "bfloat16": 600_000, "tf32": 60_000}
+# H100 loses 6e-9 a term. In TF32 it loses twice that, and some kernels another 7e-4 by truncating
+# their operands. Longer sums than these would break the contract, and run in float64.
+MOST_TERMS = {"float32": 2**17, "float16": 80_000, "bfloat16": 300_000, "tf32": 16_000}
 
 HOST_SECONDS = 4.5e-5  # of one call through the frontend
 
