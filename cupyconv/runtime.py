@@ -5,7 +5,6 @@ CuPy is imported when a GPU array first arrives, so the package works without it
 
 from __future__ import annotations
 
-import atexit
 import functools
 import hashlib
 import statistics
@@ -163,7 +162,6 @@ def call(job: Job, device: int, arrays: tuple[Any, ...]) -> None:
         built.run([array.data.ptr for array in arrays])
 
 
-@atexit.register  # the cuDNN frontend reports graphs that outlive the interpreter as leaks
 def forget() -> None:
     load.cache_clear()
     _build.cache_clear()
