@@ -12,7 +12,7 @@ import numpy as np
 
 from cupyconv import planner, runtime
 from cupyconv.planner import Plan
-from cupyconv.pool_problem import PoolProblem, data_order
+from cupyconv.pool_problem import PoolProblem
 from cupyconv.problem import axis_order
 from cupyconv.program import AnyProblem
 
@@ -120,7 +120,7 @@ def _parts(problem: AnyProblem) -> list[Any]:
     """Indices into (first, second, bias, result) that make a problem small enough for SciPy."""
     if isinstance(problem, PoolProblem):
         small = math.prod(problem.x.shape) * sum(problem.settings.window) <= MOST_CHECKED_TERMS
-        return [... if small else _leading(data_order(problem.settings), 1, 1)] * 4
+        return [... if small else _leading(axis_order("x", problem.settings), 1, 1)] * 4
     filters, *weights = problem.w.shape[: 2 + problem.rank]
     if math.prod(problem.y.shape) * math.prod(weights) <= MOST_CHECKED_TERMS:
         return [...] * 4

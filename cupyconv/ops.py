@@ -181,9 +181,10 @@ def _unpack(
         raise TypeError(
             f"{caller} takes one of cupyconv's calls, such as cupyconv.conv, not {call!r}."
         )
-    named = inspect.signature(call).bind(*args, **kwargs).arguments
+    signature = inspect.signature(call)
+    named = signature.bind(*args, **kwargs).arguments
     named |= named.pop("options", {})
-    first, *parameters = inspect.signature(call).parameters
+    first, *parameters = signature.parameters
     operands = named.pop(first), None if call is pool else named.pop(parameters[0])
     bias = named.pop("bias", None) if "bias" in parameters else None
     shapes = {"x_shape", "w_shape", "output_shape", "window"}.intersection(parameters)

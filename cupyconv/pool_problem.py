@@ -9,7 +9,6 @@ from typing import Any
 from cupyconv import options as option_rules
 from cupyconv.arrays import (
     Array,
-    Shape,
     check_placement,
     explained,
     result_array,
@@ -17,7 +16,8 @@ from cupyconv.arrays import (
     spatial_rank,
 )
 from cupyconv.options import Pairs, PoolSettings
-from cupyconv.shapes import axis_rules
+from cupyconv.problem import axis_order
+from cupyconv.shapes import AxisRule, axis_rules
 
 POOLS = ("pool", "pool_grad")
 
@@ -50,12 +50,6 @@ class PoolProblem:
         )
 
 
-def data_order(settings: PoolSettings) -> Shape:
-    """The transposition that takes a caller's array to (N, C, *n)."""
-    rank = len(settings.window)
-    return (0, rank + 1, *range(1, rank + 1)) if settings.channels_last else (*range(rank + 2),)
-
-
 def describe_pool(
     name: str,
     arrays: tuple[Array, Array | None, Array | None, Array | None],
@@ -85,11 +79,11 @@ def _describe(
     if mode.startswith("average") and dtype.kind in "iu":
         raise TypeError(f"an average of {dtype} would be cut off. Cast to a float, or take 'sum'.")
 
-    order = data_order(settings)
+    order = axis_order("x", settings)
     data = x.transposed(order)
-    padding, outputs = zip(
-        *[_axis(settings, a, n) for a, n in enumerate(data.shape[2:])], strict=True
-    )
+    rules = axis_rules(settings.stride, [1] * len(settings.stride), settings.padding)
+    axes = [_axis(settings, a, rule, data.shape[a + 2]) for a, rule in enumerate(rules)]
+    padding, outputs = zip(*axes, strict=True)
     batch, channels = data.shape[:2]
     shape = (batch, *outputs, channels) if settings.channels_last else (batch, channels, *outputs)
     if dy and dy.shape != shape:
@@ -101,10 +95,9 @@ def _describe(
     return PoolProblem(settings, padding, data, y, dx, inputs, out, blends)
 
 
-def _axis(settings: PoolSettings, axis: int, n: int) -> tuple[tuple[int, int], int]:
+def _axis(settings: PoolSettings, axis: int, rule: AxisRule, n: int) -> tuple[tuple[int, int], int]:
     """The padding and the output size."""
     k = settings.window[axis]
-    rule = axis_rules(settings.stride, [1] * len(settings.stride), settings.padding)[axis]
     pads = rule.pads(n, k)
     if max(pads) >= k:
         raise ValueError(

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cupyconv import reference
-from cupyconv.pool_problem import PoolProblem, data_order
+from cupyconv.pool_problem import PoolProblem
+from cupyconv.problem import axis_order
 
 
 def compute(
@@ -25,7 +26,7 @@ def compute(
     beta: complex,
 ) -> None:
     """Set `out` to `alpha * result + beta * out`."""
-    order, wide = data_order(problem.settings), reference.wide_type(out.dtype)
+    order, wide = axis_order("x", problem.settings), reference.wide_type(out.dtype)
     x, out = x.transpose(order), out.transpose(order)
     axes = range(2, x.ndim)
     with np.errstate(invalid="ignore", over="ignore"):

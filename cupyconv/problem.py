@@ -20,7 +20,7 @@ from cupyconv.arrays import (
     result_type,
     spatial_rank,
 )
-from cupyconv.options import Pairs, Settings
+from cupyconv.options import Pairs, PoolSettings, Settings
 from cupyconv.shapes import AxisRule, axis_rules
 
 Role: TypeAlias = Literal["x", "w", "y"]
@@ -81,10 +81,11 @@ class Problem:
         return len(self.padding)
 
 
-def axis_order(role: Role, settings: Settings) -> Shape:
+def axis_order(role: Role, settings: Settings | PoolSettings) -> Shape:
     """The transposition that takes a caller's array to the order that `Problem` uses."""
     rank = len(settings.stride)
-    positions = range(1, rank + 1 if role == "w" and settings.unshared else 1)
+    unshared = role == "w" and isinstance(settings, Settings) and settings.unshared
+    positions = range(1, rank + 1 if unshared else 1)
     rest = range(positions.stop, positions.stop + rank + 1)
     inner = (rest[-1], *rest[:-1]) if settings.channels_last else rest
     return (0, *inner, *positions)

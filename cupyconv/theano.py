@@ -278,11 +278,11 @@ def _dnn(
         raise TypeError(f"cuDNN takes real floats, not {first.dtype} and {second.dtype}.")
     dtype = np.result_type(first.dtype, second.dtype)
     precision = options.choice("precision", precision or PRECISIONS[0], PRECISIONS)
-    if name != "conv" and "float16" in (precision, precision == "as_input" and dtype.name):
+    arithmetic = dtype.name if precision == "as_input" else precision
+    if name != "conv" and arithmetic == "float16":
         raise TypeError("a gradient cannot be summed in float16. Pass precision='as_input_f32'.")
-    if (
-        precision == "float64"
-    ):  # narrower arithmetic than the default gains nothing, and is not used
+    # Narrower arithmetic than the default gains nothing, and is not used.
+    if precision == "float64":
         first = first.astype(np.float64, copy=False)
     keywords = _geometry(rank, border_mode, subsample, dilation, num_groups)
     keywords |= {"flip": _flips(conv_mode), "algo": "cudnn"}

@@ -40,12 +40,18 @@ def operands(x_shape, w_shape, dtype="f4", seed=0, **options):
     return x, w, random(rng, cc.plan(cc.conv, x, w, **options).shape, dtype)
 
 
-def call(direction, x, w, dy, **options):
+def arguments(direction, x, w, dy):
+    """The function for this pass, then its positional arguments."""
     if direction == "forward":
-        return cc.conv(x, w, **options)
+        return cc.conv, x, w
     if direction == "grad_input":
-        return cc.conv_grad_input(dy, w, x.shape, **options)
-    return cc.conv_grad_weight(x, dy, w.shape, **options)
+        return cc.conv_grad_input, dy, w, x.shape
+    return cc.conv_grad_weight, x, dy, w.shape
+
+
+def call(direction, *arrays, **options):
+    function, *args = arguments(direction, *arrays)
+    return function(*args, **options)
 
 
 def tolerance_of(dtype, algo):

@@ -10,6 +10,7 @@ from cupyconv.candidate import Call
 from support import (
     PASSES,
     SEEDS,
+    arguments,
     assert_close,
     assert_close_to_terms,
     call,
@@ -22,13 +23,8 @@ from support import (
 )
 
 
-def plan_of(direction, x, w, dy, **options):
-    function, *args = {
-        "forward": (cc.conv, x, w),
-        "grad_input": (cc.conv_grad_input, dy, w, x.shape),
-        "grad_weight": (cc.conv_grad_weight, x, dy, w.shape),
-    }[direction]
-    return cc.plan(function, *args, algo="fft", **options)
+def plan_of(direction, *arrays, **options):
+    return cc.plan(*arguments(direction, *arrays), algo="fft", **options)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS // 3))

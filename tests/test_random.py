@@ -10,7 +10,15 @@ from cupyconv import planner, runtime
 from cupyconv.program import DeviceProgram
 from cupyconv.shapes import AxisRule
 
-from support import PASSES, SEEDS, assert_close_to_terms, channels_last_view, draw, operands
+from support import (
+    PASSES,
+    SEEDS,
+    arguments,
+    assert_close_to_terms,
+    channels_last_view,
+    draw,
+    operands,
+)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
@@ -22,11 +30,7 @@ def test_random_geometry(device, pretend_card, seed):
     x, w, dy = (
         channels_last_view(device, a) if rng.random() < 0.3 else device.put(a) for a in arrays
     )
-    function, *args = {
-        "forward": (cc.conv, x, w),
-        "grad_input": (cc.conv_grad_input, dy, w, x_shape),
-        "grad_weight": (cc.conv_grad_weight, x, dy, w_shape),
-    }[direction]
+    function, *args = arguments(direction, x, w, dy)
     # On a small card a small problem is cut up as a large one is on a large card.
     pretend_card(multiprocessors=int(rng.choice([1, 4, 132])))
     problem = cc.plan(function, *args, **options).problem
