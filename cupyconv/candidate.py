@@ -25,13 +25,14 @@ class Kernel(NamedTuple):
     file: str
     name: str
     constants: tuple[tuple[str, int | str], ...]
-    shared_bytes: int  # dynamic
+    shared_bytes: int  # the most dynamic shared memory that a launch may ask for
 
 
 class Launch(NamedTuple):
     kernel: Kernel
     blocks: int
     threads: int
+    shared_bytes: int
     arrays: tuple[int, int, int, int]  # the kernel's x, w, bias and y
     params: bytes  # the fields of `Params` that follow alpha and beta
 

@@ -15,7 +15,10 @@ import numpy as np
 
 from cupyconv.arrays import Array
 from cupyconv.candidate import BIAS, FIRST, NOTHING, RESULT, SECOND, UnsupportedError
+from cupyconv.options import Order
 from cupyconv.problem import Problem
+
+MOST_COLOURS = 16
 
 
 class Unshared(enum.IntEnum):
@@ -76,6 +79,12 @@ class Axis(NamedTuple):
     def taps_per_output(self) -> int:
         return -(-self.taps // self.tap_step)
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each output meets just the input at its own place."""
+        unpadded = self.before == 0 and self.fold == (0, 0) and self.inputs == self.outputs
+        return unpadded and self.taps == self.stride == self.up == 1
+
 
 @dataclass(frozen=True)
 class Correlation:
@@ -90,8 +99,10 @@ class Correlation:
     w: View
     y: View
     bias: View
-    dtype: np.dtype[Any]  # of the call's result
+    dtype: np.dtype[Any]  # sets the type of the sums
     boundary: str  # extends x, unless the axes fold
+    fill: complex  # the value of a constant boundary
+    order: Order
     unshared: Unshared
     weight_gradient: bool  # y is given, and w is to be found
     tf32: bool
@@ -161,13 +172,18 @@ class Correlation:
         return self.filters * self.groups > 1 and abs(step) < min(spatial, default=math.inf)
 
     def require_tuned_kind(self) -> None:
-        """Refuse what only the general kernel takes."""
+        """Refuse what only the direct engine takes."""
+        if self.fill != 0 or self.order:
+            raise UnsupportedError("takes no fill value, and adds terms in its own order")
         if self.dtype.kind in "iu":
             raise UnsupportedError("has no integer arithmetic")
         if self.unshared:
             raise UnsupportedError("cannot take unshared filters")
         if len(self.axes) > 3:
             raise UnsupportedError("takes up to 3 spatial axes")
+
+    def in_three_axes(self) -> Correlation:
+        return replace(self, axes=(Axis(),) * (3 - len(self.axes)) + self.axes)
 
     def swapped(self) -> Correlation:
         """Turn a weight gradient into a correlation that writes dw, or turn that back.
@@ -230,8 +246,10 @@ def lower(problem: Problem, workspace_limit: int) -> Correlation:
         unshared = unshared and Unshared.BY_INPUT
     elif unknown == "w":
         x = x._replace(conjugate=x.dtype.kind == "c")
+    elif settings.recipe.conjugate:
+        w = w._replace(conjugate=w.dtype.kind == "c")
 
-    dtype = problem.result.dtype
+    dtype, order = problem.dtype, settings.recipe.order
     bias = no_bias(dtype)
     if problem.bias:
         step = problem.bias.strides[0] // problem.bias.dtype.itemsize
@@ -239,9 +257,10 @@ def lower(problem: Problem, workspace_limit: int) -> Correlation:
     axes = [
         axis for axis in axes if (axis.inputs, axis.outputs, axis.taps, axis.before) != (1, 1, 1, 0)
     ]
-    axes.sort(key=lambda axis: -abs(axis.x_stride) if axis.inputs > 1 else -math.inf)
+    if order != Order.NDIMAGE:
+        axes.sort(key=lambda axis: -abs(axis.x_stride) if axis.inputs > 1 else -math.inf)
     folds_nothing = unknown == "x" and not any(map(any, problem.padding))
-    return Correlation(
+    c = Correlation(
         batch=problem.x.shape[0],
         groups=settings.groups,
         filters=filters,
@@ -253,12 +272,15 @@ def lower(problem: Problem, workspace_limit: int) -> Correlation:
         bias=bias,
         dtype=dtype,
         boundary="constant" if folds_nothing else settings.boundary,
+        fill=settings.recipe.fill,
+        order=order,
         unshared=unshared,
         weight_gradient=unknown == "w",
         tf32=settings.precision == "tf32",
         workspace_limit=workspace_limit,
         problem=problem,
     )
+    return c if c.weight_gradient or unshared else _lift_pointwise(c)
 
 
 def no_bias(dtype: np.dtype[Any]) -> View:
@@ -269,14 +291,10 @@ def no_bias(dtype: np.dtype[Any]) -> View:
 def _merge_pointwise(axes: list[Axis], unshared: Unshared) -> tuple[Axis, ...]:
     """Join neighbouring axes that the filter does not span, where they are one run of memory."""
 
-    def pointwise(a: Axis) -> bool:
-        unpadded = a.before == 0 and a.fold == (0, 0) and a.inputs == a.outputs
-        return unpadded and a.taps == a.stride == a.up == 1
-
     def joins(outer: Axis, inner: Axis) -> bool:
         n = inner.inputs
         one_run = outer.x_stride == n * inner.x_stride and outer.y_stride == n * inner.y_stride
-        return one_run and pointwise(outer) and pointwise(inner)
+        return one_run and outer.is_pointwise and inner.is_pointwise
 
     merged: list[Axis] = []
     for axis in axes:
@@ -285,6 +303,31 @@ def _merge_pointwise(axes: list[Axis], unshared: Unshared) -> tuple[Axis, ...]:
             axis = axis._replace(inputs=size, outputs=size)
         merged.append(axis)
     return tuple(merged)
+
+
+def _lift_pointwise(c: Correlation) -> Correlation:
+    """Turn axes that the filter does not span into what engines expect in their place.
+
+    A short last one, such as an image's colours, becomes groups that share their filters. Any
+    other but the last becomes the batch.
+    """
+    *outer, last = c.axes
+    alone = c.groups == c.channels == c.filters == 1
+    if alone and outer and last.is_pointwise and last.inputs <= MOST_COLOURS:
+        c = replace(
+            c,
+            groups=last.inputs,
+            axes=tuple(outer),
+            x=c.x._replace(group=last.x_stride),
+            w=c.w._replace(group=0),
+            y=c.y._replace(group=last.y_stride),
+            bias=c.bias._replace(group=0),
+        )
+    for a, axis in enumerate(c.axes[:-1]):
+        if c.batch == 1 and axis.is_pointwise:
+            x, y = c.x._replace(outer=axis.x_stride), c.y._replace(outer=axis.y_stride)
+            return replace(c, batch=axis.inputs, axes=c.axes[:a] + c.axes[a + 1 :], x=x, y=y)
+    return c
 
 
 def _view(array: Array, place: int, group_axis: int, group_size: int) -> View:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import enum
 import operator
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -44,6 +45,29 @@ class Options(TypedDict, total=False):
     workspace_limit: SupportsIndex | None
 
 
+class Order(enum.IntEnum):
+    """The order in which an output's terms are added. ordered.cuh defines SciPy's two."""
+
+    ANY = 0
+    NDIMAGE = 1
+    NDIMAGE_1D = 2
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What an adapter passes as `algo`: "auto", with details that the public options lack.
+
+    All but `engines` are for `conv` alone.
+    """
+
+    engines: tuple[str, ...] = ALGOS[1:]  # those that may compute it
+    dtype: np.dtype[Any] | None = None  # that it is computed for, if not the operands' common type
+    result_dtype: np.dtype[Any] | None = None  # if not `dtype`
+    fill: complex = 0  # the value of a constant boundary
+    conjugate: bool = False  # the filters
+    order: Order = Order.ANY
+
+
 @dataclass(frozen=True)
 class Settings:
     """Checked options, with one entry for each spatial axis."""
@@ -57,7 +81,7 @@ class Settings:
     flip: bool
     channels_last: bool
     algo: str
-    engines: tuple[str, ...]  # those that may compute it
+    recipe: Recipe
     precision: str
     workspace_limit: int | None
 
@@ -74,13 +98,6 @@ class PoolSettings:
     channels_last: bool
     algo: str
     may_be_empty: bool  # a window that does not fit gives no outputs, and no error
-
-
-@dataclass(frozen=True)
-class Among:
-    """An adapter's `algo`: "auto", but only among these engines."""
-
-    engines: tuple[str, ...]
 
 
 def freeze(value: Any) -> Any:
@@ -102,8 +119,11 @@ def check(options: Mapping[str, Any], rank: int) -> Settings:
         remedy = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
         raise TypeError(f"there is no option {name!r}. {remedy}")
     limit, algo = options.get("workspace_limit"), options.get("algo", "auto")
-    among = algo if isinstance(algo, Among) else Among(ALGOS[1:])
-    algo = "auto" if algo is among else choice("algo", algo, ALGOS)
+    if isinstance(algo, Recipe):
+        algo, recipe = "auto", algo
+    else:
+        algo = choice("algo", algo, ALGOS)
+        recipe = Recipe() if algo == "auto" else Recipe((algo,))
     return Settings(
         stride=per_axis("stride", options.get("stride", 1), rank, least=1),
         dilation=per_axis("dilation", options.get("dilation", 1), rank, least=1),
@@ -114,7 +134,7 @@ def check(options: Mapping[str, Any], rank: int) -> Settings:
         flip=_flag("flip", options.get("flip", False)),
         channels_last=_flag("channels_last", options.get("channels_last", False)),
         algo=algo,
-        engines=among.engines if algo == "auto" else (algo,),
+        recipe=recipe,
         precision=choice("precision", options.get("precision", "full"), PRECISIONS),
         workspace_limit=None if limit is None else integer("workspace_limit", limit, least=0),
     )

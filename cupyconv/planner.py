@@ -17,11 +17,11 @@ from cupyconv.options import freeze
 from cupyconv.pool_problem import POOLS, PoolProblem, describe_pool
 from cupyconv.problem import Problem, describe
 from cupyconv.program import AnyProblem, DeviceProgram, HostProgram, Program, check_scalars
-from cupyconv.raw_kernels import finish, gemm, general, pool
+from cupyconv.raw_kernels import direct, finish, gemm, pool
 
 # Each engine offers up to the given number of candidates, or raises UnsupportedError.
 ENGINES: dict[str, Callable[[Correlation, Card, int], list[Candidate]]] = {
-    "direct": general.candidates,
+    "direct": direct.candidates,
     "gemm": gemm.candidates,
     "fft": fft.candidates,
     "cudnn": cudnn_engine.convolution.candidates,
@@ -64,7 +64,7 @@ def _convolutions(problem: Problem, card: Card, count: int) -> list[Candidate]:
     if correlation.folds:  # every engine holds the padded gradient, whose size may be absurd
         check_scratch(finish.bytes_per_split(correlation))
     found = []
-    for engine in problem.settings.engines:
+    for engine in problem.settings.recipe.engines:
         try:
             found += ENGINES[engine](correlation, card, count)
         except UnsupportedError:

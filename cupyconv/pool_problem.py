@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from cupyconv import options as option_rules
 from cupyconv.arrays import (
     Array,
@@ -40,6 +42,10 @@ class PoolProblem:
     @property
     def name(self) -> str:
         return "pool_grad" if self.dx else "pool"
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.result.dtype
 
     @property
     def summary(self) -> str:

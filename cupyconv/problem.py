@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
 from cupyconv import options as option_rules
 from cupyconv.arrays import (
     Array,
@@ -54,6 +56,7 @@ class Problem:
     bias: Array | None
     inputs: tuple[Array, ...]  # the operands and any bias, with the caller's order of axes
     result: Array  # likewise
+    dtype: np.dtype[Any]  # sets the type of the sums; only an adapter's result has another
     blends: bool  # alpha and beta may differ from 1 and 0
 
     @property
@@ -120,13 +123,16 @@ def _describe(
 ) -> Problem:
     first, second, bias, out = arrays
     check_placement([array for array in arrays if array])
-    dtype = result_type([array.dtype for array in arrays[:3] if array])
     rank = spatial_rank(operation.parameters[0], first)
     extra = None
     if operation.name == "conv_transpose":
         extra = option_rules.per_axis("output_padding", options.pop("output_padding", 0), rank, 0)
     settings = option_rules.check(options, rank)
     rules = axis_rules(settings.stride, settings.dilation, settings.padding)
+    recipe = settings.recipe
+    dtype = result_type([array.dtype for array in arrays[:3] if array], sums=recipe.dtype is None)
+    dtype = dtype if recipe.dtype is None else recipe.dtype
+    stored = dtype if recipe.result_dtype is None else recipe.result_dtype
 
     known: dict[Role, Array] = {}
     for parameter, role, array in zip(
@@ -160,13 +166,12 @@ def _describe(
     if bias and bias.shape != shapes[unknown][1:2]:
         raise ValueError(f"bias needs one value per output channel: shape {shapes[unknown][1:2]}.")
     like = known[operation.roles[0]]
-    out = result_array(result_shape, dtype, out, like, order[1], settings.channels_last)
+    out = result_array(result_shape, stored, out, like, order[1], settings.channels_last)
     known[unknown] = out.transposed(order)
     padding = tuple(map(AxisRule.pads, rules, shapes["x"][2:], shapes["w"][2:]))
     inputs = (first, second, bias) if bias else (first, second)
-    return Problem(
-        operation, settings, padding, known["x"], known["w"], known["y"], bias, inputs, out, blends
-    )
+    x, w, y = known["x"], known["w"], known["y"]
+    return Problem(operation, settings, padding, x, w, y, bias, inputs, out, dtype, blends)
 
 
 def _output_shape(x: Shape, w: Shape, rules: list[AxisRule], settings: Settings) -> Shape:

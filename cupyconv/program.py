@@ -125,7 +125,7 @@ class DeviceProgram:
             (launch.threads, 1, 1),
             operator.itemgetter(*launch.arrays),
             self._record(launch, *scalars),
-            launch.kernel.shared_bytes,
+            launch.shared_bytes,
         )
 
     @functools.cached_property
@@ -134,7 +134,7 @@ class DeviceProgram:
 
     def _record(self, launch: Launch, *scalars: complex) -> tuple[np.void]:
         """A kernel's `Params`. CuPy passes a scalar by value, and 3 us sooner than an array."""
-        dtype = sum_type(self.problem.result.dtype)
+        dtype = sum_type(self.problem.dtype)
         if dtype.kind == "u":
             scalars = tuple(int(scalar.real) % 256**dtype.itemsize for scalar in scalars)
         head = b"".join(dtype.type(scalar).tobytes().ljust(16, b"\0") for scalar in scalars)
@@ -146,7 +146,7 @@ Program = HostProgram | DeviceProgram
 
 
 def check_scalars(problem: AnyProblem, alpha: Any, beta: Any, out: Any) -> tuple[complex, complex]:
-    dtype = problem.result.dtype
+    dtype = problem.dtype
     alpha, beta = options.scalar("alpha", alpha, dtype), options.scalar("beta", beta, dtype)
     if beta != 0 and out is None:
         raise ValueError(f"beta={beta} scales the old contents of out. Pass out.")

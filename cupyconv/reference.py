@@ -72,7 +72,7 @@ def _accumulate(problem: Problem, x: NDArray[Any], w: NDArray[Any], y: NDArray[A
     padded = _pad(x, ((0, 0), (0, 0), *problem.padding), settings.boundary)
     groups = [np.split(a, settings.groups, axis) for a, axis in ((padded, 1), (w, 0), (y, 1))]
     add = {"y": _add_output, "x": _add_input_gradient, "w": _add_weight_gradient}[problem.unknown]
-    allow_fft = settings.algo == "auto" and "fft" in settings.engines
+    allow_fft = settings.algo == "auto" and "fft" in settings.recipe.engines
     for x_part, w_part, y_part in _dense_parts(problem):
         for x_group, w_group, y_group in zip(*groups, strict=True):
             add(x_group[x_part], w_group[w_part], y_group[y_part], allow_fft)

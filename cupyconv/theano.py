@@ -19,11 +19,11 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from cupyconv import options, runtime
-from cupyconv.options import Among, PerAxis
+from cupyconv.options import Recipe, PerAxis
 from cupyconv.planner import execute
 from cupyconv.shapes import axis_rules
 
-OWN_KERNELS = Among(("direct", "gemm"))
+OWN_KERNELS = Recipe(("direct", "gemm"))
 PRECISIONS = ("as_input_f32", "as_input", "float16", "float32", "float64")
 POOL_MODES = {"max_deterministic": "max", "average": "average_inc_pad"}
 

@@ -1,5 +1,6 @@
-// Turns sums that wait in scratch (x) into the result (y), one output a thread.
-// It adds the partial sums of a split reduction in a fixed order, so that the bits repeat.
+// Turns sums that wait in scratch (x) into the result (y), usually one output a thread.
+// It adds the partial sums of a split reduction in a fixed order, so that the bits repeat. Where
+// they are many and the outputs few, LANES threads share an output.
 // It also adds each padding cell of an input gradient to the cell that it copied, along the
 // dimensions whose bits are set in PADDED; or, if EXTENDS, it makes such padding.
 // With one split it is a copy between any two layouts and types, and with none a fill.
@@ -19,11 +20,13 @@ struct Params {
   Dimension dimension[DIMENSIONS];  // slowest first
 };
 
+constexpr int OUTPUTS = THREADS / LANES;  // of a block
+
 template <int D>
 DEVICE void add_cells(const Params& p, const Index* index, const X* x, AccurateSum<Value>& sum) {
   if constexpr (D == DIMENSIONS) {
 #pragma unroll(PADDED ? 1 : 8)
-    for (Index split = 0; split < p.splits; ++split)
+    for (Index split = LANES > 1 ? threadIdx.x / OUTPUTS : 0; split < p.splits; split += LANES)
       sum.add(convert<Value>(x[split * p.split_stride]));
   } else if constexpr (!(PADDED >> D & 1)) {
     add_cells<D + 1>(p, index, x + index[D] * p.dimension[D].x_stride, sum);
@@ -57,8 +60,9 @@ DEVICE void add_cells(const Params& p, const Index* index, const X* x, AccurateS
 }
 
 KERNEL(finish_sums, THREADS) {
-  Index output = Index(blockIdx.x) * THREADS + int(threadIdx.x);
-  if (output >= p.outputs) return;
+  int lane = LANES > 1 ? threadIdx.x / OUTPUTS : 0;
+  Index output = Index(blockIdx.x) * OUTPUTS + int(threadIdx.x % OUTPUTS);
+  bool active = output < p.outputs;
   Index index[DIMENSIONS];
   i64 y_at = p.y_offset, bias_offset = 0;
 #pragma unroll
@@ -68,6 +72,8 @@ KERNEL(finish_sums, THREADS) {
     bias_offset += index[d] * p.dimension[d].bias_stride;
   }
   AccurateSum<Value> sum;
-  add_cells<0>(p, index, x + p.x_offset, sum);
-  write(y + y_at, sum.value() + bias_at(bias, bias_offset), p.scalars);
+  if (active) add_cells<0>(p, index, x + p.x_offset, sum);
+  auto add = [](Value a, Value b) { return a + b; };
+  Value total = merge_lanes<THREADS, OUTPUTS>(sum.value(), lane, LANES, add);
+  if (active && lane == 0) write(y + y_at, total + bias_at(bias, bias_offset), p.scalars);
 }

@@ -15,6 +15,7 @@ from cupyconv.raw_kernels import parameters
 from cupyconv.raw_kernels.parameters import Numbers, ceil_div, divisor
 
 THREADS = 256
+LANES = 32  # leaves a block 8 outputs, which fill a sector
 # H100: a launch that depends on the one before, and then the rate at which sums are read.
 LAUNCH_SECONDS = 3e-6
 BYTES_PER_SECOND = 1.5e12
@@ -54,8 +55,10 @@ def launch(
     params = [outputs, splits, split_stride, x.offset, y.offset, parameters.boundary(boundary)]
     for d in dimensions:
         params += [*divisor(d.size), *d.pads, d.x_stride, d.y_stride, d.bias_stride]
+    lanes = LANES if splits >= LANES and outputs < 64 * splits else 1
     constants: parameters.Constants = {
         "THREADS": THREADS,
+        "LANES": lanes,
         "DIMENSIONS": len(dimensions),
         "PADDED": sum(any(d.pads) << place for place, d in enumerate(dimensions)),
         "EXTENDS": extends,
@@ -67,7 +70,7 @@ def launch(
         (x, no_bias(dtype), bias, y),
         constants,
         params,
-        ceil_div(outputs, THREADS),
+        ceil_div(outputs * lanes, THREADS),
         THREADS,
     )
 
@@ -90,6 +93,12 @@ def bytes_per_split(c: Correlation) -> int:
 
 def most_splits(c: Correlation, other_scratch: int = 0) -> int:
     return max((c.workspace_limit - other_scratch) // bytes_per_split(c), 1)
+
+
+def seconds(c: Correlation, splits: Any) -> Any:
+    """The time of the launch, if any, that `route` adds. `splits` may be an array."""
+    reading = (splits + 1) * (bytes_per_split(c) / BYTES_PER_SECOND)
+    return ((splits > 1) | c.folds) * (LAUNCH_SECONDS + reading)
 
 
 def route(c: Correlation, card: Card, splits: int, array: int) -> Route:

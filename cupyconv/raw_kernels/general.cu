@@ -4,6 +4,7 @@
 // A job is one output. Its terms are shared among a power of two of workers, which interleave
 // along every loop; workers in one block add up here, and those in other blocks in finish.cu.
 #include "geometry.cuh"
+#include "ordered.cuh"
 #include "output.cuh"
 
 // What an unshared filter's own position follows. In the order of lowering.Unshared.
@@ -23,7 +24,8 @@ struct Params {
   i64 lane_bits, split_stride;
   Divisor splits, filters, groups;
   Count channels;
-  i64 channel_worker_bits, boundary;
+  i64 channel_worker_bits;
+  Edges edges;
   View x, w, y, bias;
   Level level[RANK];
 };
@@ -34,22 +36,45 @@ struct Job {
   AccurateSum<Value> sum;
 };
 
-DEVICE void add_term(Job& job, const X* x, const W* w) {
-  job.sum.add(conjugate_if<CONJUGATE_X>(convert<Value>(*x)) *
-              conjugate_if<CONJUGATE_W>(convert<Value>(*w)));
+DEVICE Value input_at(const Params& p, const X* x, bool outside) {
+  return outside ? p.edges.fill<Value>() : conjugate_if<CONJUGATE_X>(convert<Value>(*x));
+}
+
+template <class T>
+DEVICE void add_term(Job& job, T input, const W* w) {
+  T weight = conjugate_if<CONJUGATE_W>(convert<T>(*w));
+  if constexpr (ORDER == NDIMAGE) add_in_order(job.sum.total, input, kept(weight));
+  else job.sum.add(input * weight);
+}
+
+// The whole sum of a filter that spans LINE_AXIS alone. x is at the output's place on other axes.
+template <class T>
+DEVICE T add_line(const Params& p, const Job& job, const X* x, const W* w) {
+  const Axis& axis = p.level[LINE_AXIS].axis;
+  auto weight = [&](Index tap) { return convert<T>(w[tap * axis.w_stride]); };
+  auto input = [&](Index tap) {
+    Index cell = job.taps[LINE_AXIS].input + tap;
+    if (EXTENDED) cell = source_of(p.edges.boundary, axis.inputs, cell);
+    return input_at(p, x + cell * axis.x_stride, !within(cell, axis.inputs));
+  };
+  return line_sum<1>(Index(axis.taps), symmetry_of(Index(axis.taps), weight), weight, input);
 }
 
 // CHANNEL_UNROLL is 0 where there is one channel, and so no loop over them.
 template <int A>
-DEVICE void add_terms(const Params& p, Job& job, const X* x, const W* w) {
-  if constexpr (A == RANK && CHANNEL_UNROLL == 0) {
-    add_term(job, x, w);
+DEVICE void add_terms(const Params& p, Job& job, const X* x, const W* w, bool outside = false) {
+  if constexpr (ORDER == NDIMAGE_1D && A == RANK) {
+    job.sum.total = add_line<Value>(p, job, x, w);
+  } else if constexpr (ORDER == NDIMAGE_1D && A == LINE_AXIS) {
+    add_terms<A + 1>(p, job, x, w);
+  } else if constexpr (A == RANK && CHANNEL_UNROLL == 0) {
+    add_term(job, input_at(p, x, outside), w);
   } else if constexpr (A == RANK) {
     int step = 1 << p.channel_worker_bits;
     x = advance(x, p.x.channel, job.first_channel), w = advance(w, p.w.channel, job.first_channel);
 #pragma unroll(CHANNEL_UNROLL ? CHANNEL_UNROLL : 1)
     for (Index c = job.first_channel; c < p.channels; c += step) {
-      add_term(job, x, w);
+      add_term(job, input_at(p, x, outside), w);
       x = advance(x, p.x.channel, step), w = advance(w, p.w.channel, step);
     }
   } else {
@@ -59,12 +84,13 @@ DEVICE void add_terms(const Params& p, Job& job, const X* x, const W* w) {
 #pragma unroll 1
     for (Index u = job.first_tap[A]; u < taps.count; u += 1 << level.worker_bits) {
       Index input = taps.input + u * axis.input_step;
-      if (EXTENDED) input = source_of(p.boundary, axis.inputs, input);
-      else if (!within(input, axis.inputs)) continue;
+      if (EXTENDED) input = source_of(p.edges.boundary, axis.inputs, input);
+      else if (!FILLED && !within(input, axis.inputs)) continue;
       Index tap = UPSAMPLED ? taps.first + u * axis.tap_step.value : u;
       const W* weights = advance(w, axis.w_stride, tap);
       if (UNSHARED == BY_INPUT) weights = advance(weights, level.position_stride, input);
-      add_terms<A + 1>(p, job, advance(x, axis.x_stride, input), weights);
+      add_terms<A + 1>(p, job, advance(x, axis.x_stride, input), weights,
+ FILLED && (outside || !within(input, axis.inputs)));
     }
   }
 }

@@ -15,10 +15,11 @@ INSTRUCTIONS_PER_SECOND = 1.2e11
 SETUP, PER_TAP, PER_TERM = 400, 26, 12
 
 
-def candidates(problem: Correlation, card: Card, count: int) -> list[Candidate]:
+def candidate(problem: Correlation, card: Card) -> Candidate:
     c = problem.solved_for_y()
     jobs, terms = c.outputs, c.terms
-    workers = _workers(jobs, terms, card, min(MOST_WORKERS, THREADS * finish.most_splits(c)))
+    most = 1 if c.order else min(MOST_WORKERS, THREADS * finish.most_splits(c))
+    workers = _workers(jobs, terms, card, most)
     lanes = min(workers, THREADS)
     splits = workers // lanes
     route = finish.route(c, card, splits, SCRATCH)
@@ -27,7 +28,7 @@ def candidates(problem: Correlation, card: Card, count: int) -> list[Candidate]:
     *tap_bits, channel_bits = _share_out(c, workers.bit_length() - 1)
     params = [jobs, lanes.bit_length() - 1, route.split_stride]
     params += [*divisor(splits), *divisor(c.filters), *divisor(c.groups)]
-    params += [c.channels, channel_bits, parameters.boundary(c.boundary)]
+    params += [c.channels, channel_bits, *parameters.edges(c)]
     for view in (c.x, c.w, c.y, c.bias):
         params += parameters.view(view)
     for axis, bits in zip(c.axes, tap_bits, strict=True):
@@ -39,6 +40,8 @@ def candidates(problem: Correlation, card: Card, count: int) -> list[Candidate]:
         "RANK": len(c.axes),
         "UPSAMPLED": c.upsamples,
         "EXTENDED": c.extends,
+        "FILLED": c.fill != 0,
+        **parameters.order(c),
         "UNSHARED": c.unshared,
         "CONJUGATE_X": c.x.conjugate,
         "CONJUGATE_W": c.w.conjugate,
@@ -61,7 +64,7 @@ def candidates(problem: Correlation, card: Card, count: int) -> list[Candidate]:
     seconds = instructions / INSTRUCTIONS_PER_SECOND / min(blocks, card.multiprocessors)
     seconds += finish.LAUNCH_SECONDS * (1 + len(route.launches))
     method = f"plain loops, {workers} thread{'s' * (workers > 1)} for each output"
-    return [Candidate("direct", method, seconds, (launch, *route.launches), route.scratch)]
+    return Candidate("direct", method, seconds, (launch, *route.launches), route.scratch)
 
 
 def _workers(jobs: int, terms: int, card: Card, most: int) -> int:

@@ -106,6 +106,18 @@ DEVICE Taps taps_of(const Axis& axis, Index output) {
 // In the order of options.BOUNDARIES.
 enum Boundary { CONSTANT, REFLECT, SYMMETRIC, EDGE, WRAP };
 
+// What lies beyond the ends of x.
+struct Edges {
+  i64 boundary, fill_bytes[2];
+
+  template <class T>
+  DEVICE T fill() const {
+    T value;
+    memcpy(&value, fill_bytes, sizeof value);
+    return value;
+  }
+};
+
 // An axis that is extended by reflection or wrapping repeats after this many cells...
 DEVICE Index period_of(int boundary, Index size) {
   if (boundary == REFLECT) return size > 1 ? 2 * size - 2 : 1;

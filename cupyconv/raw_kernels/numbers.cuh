@@ -17,6 +17,10 @@ struct Half {
 struct Bfloat {
   u16 bits;
 };
+// A sum that is stored as a bool.
+struct Flag {
+  bool set;
+};
 template <class Real>
 struct alignas(2 * sizeof(Real)) Complex {
   Real re, im;
@@ -32,6 +36,20 @@ template <class Real>
 constexpr bool is_complex<Complex<Real>> = true;
 
 template <class T>
+constexpr bool is_float = same<T, float> || same<T, double>;
+
+template <bool FIRST, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool FIRST, class A, class B>
+using Either = typename Choice<FIRST, A, B>::Type;
+
+template <class T>
 struct Parts {
   using Real = T;
 };
@@ -43,12 +61,12 @@ template <class T>
 using RealOf = typename Parts<T>::Real;
 
 template <class T>
-DEVICE T smaller(T a, T b) {
+DEVICE constexpr T smaller(T a, T b) {
   return a < b ? a : b;
 }
 
 template <class T>
-DEVICE T larger(T a, T b) {
+DEVICE constexpr T larger(T a, T b) {
   return a > b ? a : b;
 }
 
@@ -71,6 +89,11 @@ DEVICE To convert(From value) {
   } else if constexpr (same<To, Bfloat>) {
     u32 bits = __float_as_uint(float(value));
     return {u16(value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+  } else if constexpr (same<To, Flag>) {
+    return {is_float<From> ? u8(i64(value)) != 0 : value != 0};  // as SciPy casts
+  } else if constexpr (is_float<From> && !is_float<To>) {
+    // A GPU would saturate where SciPy's cast wraps.
+    return same<To, u64> && value > 0 ? To(value) : To(i64(value));
   } else {
     return To(value);
   }
@@ -109,7 +132,7 @@ struct AccurateSum {
   T total = 0, excess = 0;
 
   DEVICE void add(T term) {
-    if constexpr (same<T, float> || same<T, double>) {
+    if constexpr (is_float<T>) {
       T corrected = term - excess, next = total + corrected;
       excess = (next - total) - corrected;
       if (!isfinite(excess)) excess = 0;  // or an infinite total would turn into NaN
@@ -129,15 +152,15 @@ struct AccurateSum<Complex<Real>> {
   DEVICE Complex<Real> value() const { return {re.value(), im.value()}; }
 };
 
-// Merges the values of `lanes` neighbouring threads into the first of them. The whole block calls
+// Merges the values of `lanes` threads, SPACING apart, into the first of them. The whole block calls
 // it. The tree has a fixed order, so that the bits repeat.
-template <int BLOCK, class T, class Merge>
+template <int BLOCK, int SPACING = 1, class T, class Merge>
 DEVICE T merge_lanes(T value, int lane, int lanes, Merge merge) {
   __shared__ T values[BLOCK];
   for (int half = lanes >> 1; half > 0; half >>= 1) {
     if (lane >= half && lane < 2 * half) values[threadIdx.x] = value;  // each cell is written once
     __syncthreads();
-    if (lane < half) value = merge(value, values[threadIdx.x + half]);
+    if (lane < half) value = merge(value, values[threadIdx.x + half * SPACING]);
   }
   return value;
 }

@@ -13,7 +13,7 @@ import numpy as np
 
 from cupyconv.candidate import Card, Kernel, Launch
 from cupyconv.lowering import Axis, Correlation, View, sum_type
-from cupyconv.options import BOUNDARIES
+from cupyconv.options import BOUNDARIES, Order
 
 Constants: TypeAlias = dict[str, int | str]
 
@@ -72,6 +72,17 @@ def boundary(name: str) -> int:
     return BOUNDARIES.index(name)
 
 
+def edges(c: Correlation) -> list[int]:
+    fill = np.array(c.fill, c.dtype).astype(sum_type(c.dtype)).tobytes().ljust(16, b"\0")
+    return [boundary(c.boundary), *np.frombuffer(fill, np.int64).tolist()]
+
+
+def order(c: Correlation) -> Constants:
+    """The constants of ordered.cuh."""
+    line = max(range(len(c.axes)), key=lambda a: c.axes[a].taps)
+    return {"ORDER": c.order, "LINE_AXIS": line if c.order == Order.NDIMAGE_1D else 0}
+
+
 def launch(
     source: tuple[str, str],
     card: Card,
@@ -82,8 +93,12 @@ def launch(
     blocks: int,
     threads: int,
     shared_bytes: int = 0,
+    most_shared_bytes: int = 0,
 ) -> Launch:
-    """Launch the kernel (file, name) on (x, w, bias, y), as a step in computing `c`."""
+    """Launch the kernel (file, name) on (x, w, bias, y), as a step in computing `c`.
+
+    `most_shared_bytes` is for a kernel whose launches differ in their shared memory.
+    """
     x, w, bias, y = arrays
     words = np.array(params + [0] * (len(params) % 2), np.int64)  # `Params` is aligned to 16 bytes
     compiled_in = {
@@ -91,11 +106,12 @@ def launch(
         "X_TYPE": c_type(x.dtype),
         "W_TYPE": c_type(w.dtype),
         "BIAS_TYPE": c_type(bias.dtype),
-        "Y_TYPE": c_type(y.dtype),
+        "Y_TYPE": "Flag" if y.dtype.kind == "b" != c.dtype.kind else c_type(y.dtype),
         "VALUE_TYPE": c_type(sum_type(c.dtype)),
         "INDEX_TYPE": "i32" if max(4 * c.reach, blocks * threads) < NARROW_LIMIT else "i64",
         "PARAM_WORDS": len(words),
         **{name: int(v) if isinstance(v, int) else v for name, v in constants.items()},
     }
-    kernel = Kernel(*source, tuple(compiled_in.items()), shared_bytes)
-    return Launch(kernel, blocks, threads, (x.array, w.array, bias.array, y.array), words.tobytes())
+    kernel = Kernel(*source, tuple(compiled_in.items()), most_shared_bytes or shared_bytes)
+    places = (x.array, w.array, bias.array, y.array)
+    return Launch(kernel, blocks, threads, shared_bytes, places, words.tobytes())

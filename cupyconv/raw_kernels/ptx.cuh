@@ -15,10 +15,40 @@ DEVICE unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
+// The inverse. An address is an `int`, so that offsets fold into the instruction.
+template <class T>
+DEVICE T& shared_at(int address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(unsigned(address)));
+}
+
+// 8 or 16 bytes of shared memory in one instruction. The compiler would split a plain copy.
+template <int BYTES>
+DEVICE void load_words(int address, unsigned* to) {
+  if constexpr (BYTES == 8)
+    asm volatile("ld.shared.v2.u32 {%0,%1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "r"(address) : "memory");
+  else
+    asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
+}
+
+template <int BYTES>
+DEVICE void store_words(int address, const unsigned* from) {
+  if constexpr (BYTES == 8)
+    asm volatile("st.shared.v2.u32 [%0], {%1,%2};" ::"r"(address), "r"(from[0]), "r"(from[1]) : "memory");
+  else
+    asm volatile("st.shared.v4.u32 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(from[0]), "r"(from[1]),
+                 "r"(from[2]), "r"(from[3]) : "memory");
+}
+
 // Hides how a value came about, so that the compiler keeps it and does not derive it again and
 // again.
 DEVICE long long opaque(long long value) {
   asm("" : "+l"(value));
+  return value;
+}
+
+DEVICE int opaque(int value) {
+  asm("" : "+r"(value));
   return value;
 }
 
@@ -40,6 +70,20 @@ DEVICE void load_if(bool present, long long address, unsigned* to, unsigned long
     LOAD_IF("v4.u32 {%0,%1,%2,%3}, [%5]", "%4", "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]));
 }
 #undef LOAD_IF
+
+// Stores BYTES bytes from whole words, if `present`.
+#define STORE_IF(instruction, ...)                                               \
+  asm volatile("{.reg .pred p; setp.ne.s32 p, %0, 0; @p st.global." instruction \
+               ";}" ::"r"(int(present)), "l"(address), __VA_ARGS__)
+template <int BYTES>
+DEVICE void store_if(bool present, long long address, const unsigned* from) {
+  if constexpr (BYTES == 1) STORE_IF("u8 [%1], %2", "r"(from[0]));
+  else if constexpr (BYTES == 2) STORE_IF("u16 [%1], %2", "r"(from[0]));
+  else if constexpr (BYTES == 4) STORE_IF("u32 [%1], %2", "r"(from[0]));
+  else if constexpr (BYTES == 8) STORE_IF("v2.u32 [%1], {%2,%3}", "r"(from[0]), "r"(from[1]));
+  else STORE_IF("v4.u32 [%1], {%2,%3,%4,%5}", "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]));
+}
+#undef STORE_IF
 
 DEVICE float half_to_float(unsigned short bits) {
   float value;
@@ -85,12 +129,18 @@ DEVICE float subtract_unflushed(float a, float b) {
   return difference;
 }
 
-// sm_80. Starts a 16-byte copy to shared memory; wait_for_copies() ends the thread's copies.
-DEVICE void copy_async(void* shared, const void* global) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
-               "l"(global)
-               : "memory");
+// sm_80. Starts to copy 4, 8 or 16 bytes to shared memory, or zeros if they are not `present`.
+// wait_for_copies() ends the thread's copies.
+#define COPY_ASYNC(cache)                                                                    \
+  asm volatile("{.reg .pred p; setp.eq.s32 p, %3, 0; cp.async." cache                        \
+               ".shared.global [%0], [%1], %2, p;}" ::"r"(to), "l"(from), "n"(BYTES), "r"(int(present)) \
+               : "memory")
+template <int BYTES = 16>
+DEVICE void copy_async(unsigned to, const void* from, bool present = true) {
+  if constexpr (BYTES == 16) COPY_ASYNC("cg");
+  else COPY_ASYNC("ca");
 }
+#undef COPY_ASYNC
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

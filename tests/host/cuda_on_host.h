@@ -19,10 +19,11 @@ static struct {
 } threadIdx, blockIdx;
 
 namespace host {
-constexpr int MAX_THREADS = 256, MAX_COPIES = 512, STACK_BYTES = 1 << 16;
+constexpr int MAX_THREADS = 256, MAX_COPIES = 2048, STACK_BYTES = 1 << 16;
 struct Copy {
   void* to;
   const void* from;
+  int bytes;
 };
 struct Fibre {
   jmp_buf state;
@@ -69,8 +70,8 @@ static void run_fibre() {
   }
 }
 
-static char* shared_unit(size_t address) {
-  if (address % 16 || address + 16 > size_t(shared_bytes)) fail("a bad shared-memory address");
+static char* shared_unit(size_t address, int bytes = 16) {
+  if (address % bytes || address + bytes > size_t(shared_bytes)) fail("a bad shared-memory address");
   return shared + address;
 }
 
@@ -145,6 +146,15 @@ static void __syncthreads() {
   host::switch_to((threadIdx.x + 1) % host::threads);
 }
 
+static bool __syncthreads_or(bool vote) {
+  static bool any;
+  any = vote || (any && threadIdx.x > 0);  // thread 0 arrives first
+  __syncthreads();
+  bool result = any;
+  __syncthreads();
+  return result;
+}
+
 template <class T>
 static T __shfl_sync(unsigned, T value, int source) {
   host::Lane& me = host::lanes[threadIdx.x];
@@ -162,6 +172,13 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a 
 #define fabsf __builtin_fabsf
 inline float ldexp(float value, int power) { return __builtin_ldexpf(value, power); }
 inline double ldexp(double value, int power) { return __builtin_ldexp(value, power); }
+
+#define fabs __builtin_fabs
+// The volatile keeps g++ from fusing a product with a sum.
+inline double __dmul_rn(double a, double b) {
+  volatile double product = a * b;
+  return product;
+}
 
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline void atomicMax(unsigned* to, unsigned value) { *to = value > *to ? value : *to; }
@@ -184,12 +201,26 @@ inline char* dynamic_shared() { return host::shared; }
 inline unsigned shared_address(const void* pointer) {
   return static_cast<const char*>(pointer) - host::shared;
 }
-inline long long opaque(long long value) { return value; }
+template <class T>
+inline T& shared_at(int address) {
+  return *reinterpret_cast<T*>(host::shared_unit(address, sizeof(T)));
+}
+template <int BYTES>
+static void load_words(int address, unsigned* to) { memcpy(to, host::shared_unit(address, BYTES), BYTES); }
+template <int BYTES>
+static void store_words(int address, const unsigned* from) { memcpy(host::shared_unit(address, BYTES), from, BYTES); }
+template <class T>
+inline T opaque(T value) { return value; }
 template <int BYTES>
 static void load_if(bool present, long long address, unsigned* to, unsigned long long fill = 0) {
   for (int i = 0; 4 * i < BYTES; ++i) to[i] = present ? 0 : fill >> i % 2 * 32;
   if (present && address % BYTES) host::fail("a misaligned load");
   if (present) memcpy(to, reinterpret_cast<void*>(address), BYTES);
+}
+template <int BYTES>
+static void store_if(bool present, long long address, const unsigned* from) {
+  if (present && address % BYTES) host::fail("a misaligned store");
+  if (present) memcpy(reinterpret_cast<void*>(address), from, BYTES);
 }
 inline float half_to_float(unsigned short bits) { return host::bits_as<_Float16>(bits); }
 inline unsigned short float_to_half(float value) {
@@ -209,17 +240,22 @@ inline unsigned pack_bfloats(float low, float high) {
   return round_bits(low, 16) >> 16 | round_bits(high, 16);
 }
 
-static void copy_async(void* shared, const void* global) {
+template <int BYTES = 16>
+static void copy_async(unsigned to, const void* from, bool present = true) {
+  alignas(16) static const char zeros[16] = {};
   host::Fibre& me = host::fibres[threadIdx.x];
-  if (me.copy_count == host::MAX_COPIES || size_t(global) % 16)
+  if (!present) from = zeros;
+  if (me.copy_count == host::MAX_COPIES || size_t(from) % BYTES)
     host::fail("a bad asynchronous copy");
-  me.copies[me.copy_count++] = {host::shared_unit(shared_address(shared)), global};
+  me.copies[me.copy_count++] = {host::shared_unit(to, BYTES), from, BYTES};
 }
 
 static void wait_for_copies() {
   host::Fibre& me = host::fibres[threadIdx.x];
-  for (; me.copy_count > 0; --me.copy_count)
-    memcpy(me.copies[me.copy_count - 1].to, me.copies[me.copy_count - 1].from, 16);
+  while (me.copy_count > 0) {
+    const host::Copy& copy = me.copies[--me.copy_count];
+    memcpy(copy.to, copy.from, copy.bytes);
+  }
 }
 
 template <int COUNT, bool TRANSPOSE>

@@ -11,7 +11,7 @@ from dataclasses import replace
 from cupyconv.candidate import Candidate, Card, UnsupportedError
 from cupyconv.lowering import Axis, Correlation
 from cupyconv.raw_kernels.gemm import correlate, weight_gradient
-from cupyconv.raw_kernels.gemm.formats import format_for
+from cupyconv.raw_kernels.formats import format_for
 
 # Offsets and coordinates have 64 bits, but the counts of channels, taps and tiles have 32.
 MAX_COUNT = 2**30
@@ -19,7 +19,7 @@ MAX_COUNT = 2**30
 
 def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
     c.require_tuned_kind()
-    c = replace(c, axes=(Axis(),) * (3 - len(c.axes)) + c.axes)
+    c = c.in_three_axes()
     if max(c.channels * c.taps, c.filters) >= MAX_COUNT:
         raise UnsupportedError("takes fewer than 2**30 filters, and weights in each")
     plan = weight_gradient.candidates if c.weight_gradient else correlate.candidates

@@ -8,7 +8,7 @@
 // same place in every slice. Consecutive cells fall in different banks, so ldmatrix may start at
 // any cell: moving to another tap is a mere change of address.
 #pragma once
-#include "formats.cuh"
+#include "../formats.cuh"
 
 constexpr int WARPS = ROW_WARPS * COLUMN_WARPS, THREADS = 32 * WARPS;
 constexpr int ROWS = 16 * ROW_TILES * ROW_WARPS, COLUMNS = 8 * COLUMN_TILES * COLUMN_WARPS;

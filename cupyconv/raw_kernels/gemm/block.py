@@ -10,7 +10,7 @@ import numpy as np
 
 from cupyconv.candidate import Card
 from cupyconv.lowering import Correlation, View
-from cupyconv.raw_kernels.gemm.formats import Format
+from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.parameters import Constants, ceil_div
 
 RESERVED_BYTES = 1024  # CUDA's own share of each block's shared memory, from sm_80 on

@@ -74,7 +74,7 @@ DEVICE void copy_filters(const Unit* packed, const int* filter_of_step, int step
       for (int slice = 0; slice < SLICES; ++slice) {
         Unit* to = cell + i * COPIERS + slice * SLICE_PITCH;
         if (first + i * AT_ONCE >= steps) continue;
-        if constexpr (ARCH >= 80) copy_async(to, from + slice * ROWS);
+        if constexpr (ARCH >= 80) copy_async(shared_address(to), from + slice * ROWS);
         else *to = from[slice * ROWS];
       }
     }

@@ -13,7 +13,7 @@ from cupyconv.lowering import Correlation, View
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.gemm import cost, pack, tiling
 from cupyconv.raw_kernels.gemm.block import MOST_MERGED, Operand, Shape, Tier, suitable
-from cupyconv.raw_kernels.gemm.formats import Format
+from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.gemm.search import Cut, Cuts, Many
 from cupyconv.raw_kernels.parameters import ceil_div, divisor
 
@@ -130,7 +130,7 @@ def _estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many
     seconds = cost.seconds(
         block, card, blocks * splits, stages, mma, staging, tables, rows * cuts.positions
     )
-    seconds += cost.finishing_seconds(splits, finish.bytes_per_split(c))
+    seconds += finish.seconds(c, splits)
     seconds += finish.LAUNCH_SECONDS + packed_bytes / finish.BYTES_PER_SECOND
     return seconds, Counts(column_tiles, chunks, splits, cuts.tiles, x.depth, x.rounds)
 

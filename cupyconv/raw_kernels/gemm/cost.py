@@ -15,7 +15,7 @@ import numpy as np
 from cupyconv.candidate import Card
 from cupyconv.raw_kernels import finish
 from cupyconv.raw_kernels.gemm.block import Block, Operand
-from cupyconv.raw_kernels.gemm.formats import Format
+from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.gemm.search import Many
 
 CLOCK = 1.75e9
@@ -126,9 +126,3 @@ def _soft_maximum(a: Many, b: Many) -> Many:
     a, b = a * a, b * b
     result: Many = np.sqrt(np.sqrt(a * a + b * b))
     return result
-
-
-def finishing_seconds(splits: Many, bytes_per_split: int) -> Many:
-    reading = (splits + 1) * (bytes_per_split / finish.BYTES_PER_SECOND)
-    time: Many = (splits > 1) * (finish.LAUNCH_SECONDS + reading)
-    return time

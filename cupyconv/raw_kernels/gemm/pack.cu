@@ -3,7 +3,7 @@
 // channels. A complex filter becomes two rows: they give the real and the imaginary part of y.
 // With MERGED_PHASES, each filter is that many in a row; correlate.cu explains.
 #include "../geometry.cuh"
-#include "formats.cuh"
+#include "../formats.cuh"
 
 struct Params {
   Scalars scalars;

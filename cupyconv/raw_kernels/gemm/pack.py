@@ -7,7 +7,7 @@ from typing import Any
 from cupyconv.candidate import Card, Launch
 from cupyconv.lowering import Correlation, View, no_bias
 from cupyconv.raw_kernels import parameters
-from cupyconv.raw_kernels.gemm.formats import Format
+from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
 
 SOURCE = ("gemm/pack.cu", "gemm_pack_filters")

@@ -12,7 +12,7 @@ from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.gemm import cost, tiling
 from cupyconv.raw_kernels.gemm.block import Operand, Shape, Tier, suitable
-from cupyconv.raw_kernels.gemm.formats import Format
+from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.gemm.search import Cut, Cuts, Many
 from cupyconv.raw_kernels.parameters import ceil_div, divisor
 
@@ -112,7 +112,7 @@ def _estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many
     staging = both._replace(rounds=both.rounds - 1, instructions=both.instructions * crowding)
     tables = 1.5 * cost.PER_TABLE * stages
     seconds = cost.seconds(block, card, blocks * splits, stages, mma, staging, tables, sums)
-    seconds += cost.finishing_seconds(splits, finish.bytes_per_split(swapped))
+    seconds += finish.seconds(swapped, splits)
     x_table = cuts.columns + chunks * cuts.rows
     return seconds, Counts(column_tiles, chunks, splits, cuts.tiles, x_table, *x[:2], *dy[:2])
 

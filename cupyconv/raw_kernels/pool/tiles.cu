@@ -54,10 +54,8 @@ template <int AT, int WIDTH, class T>
 DEVICE void load_run(T* row, i64 address, i64 stride, Index first, Index size, bool inside,
                      u64 fill) {
   constexpr int HALF = WIDTH / 2;
-  if constexpr (WIDTH > 1 && !(Row::needs(AT, HALF) && Row::needs(AT + HALF, HALF))) {
-    load_run<AT, HALF>(row, address, stride, first, size, inside, fill);
-    load_run<AT + HALF, HALF>(row, address, stride, first, size, inside, fill);
-  } else if constexpr (WIDTH * sizeof(T) > 16 || WIDTH > X_VECTOR) {
+  constexpr bool TOO_WIDE = WIDTH * sizeof(T) > 16 || WIDTH > X_VECTOR;
+  if constexpr (TOO_WIDE || (WIDTH > 1 && !(Row::needs(AT, HALF) && Row::needs(AT + HALF, HALF)))) {
     load_run<AT, HALF>(row, address, stride, first, size, inside, fill);
     load_run<AT + HALF, HALF>(row, address, stride, first, size, inside, fill);
   } else if constexpr (Row::needs(AT, WIDTH)) {

@@ -19,6 +19,7 @@ class Format(NamedTuple):
     chains: tuple[int, ...] = (9, 8, 7, 6, 5)  # the lengths to which the main loop may be unrolled
     short_chains: bool = False
     sum_bytes: int = 4
+    encode_instructions: int = 0  # for one value
     parts: int = 1  # 2 for complex data
 
     @property
@@ -37,11 +38,12 @@ class Format(NamedTuple):
 
 # Equal terms round the same way every time, so retire_steps is set for the worst case and not the
 # average: 64 register additions in float32, and 2048 truncations where 1e-3 is promised.
-SPLIT = Format("SplitFloat", "float32 as TF32 + 2 bfloat16", 8, 2, 12.6, 85, 512, short_chains=True)
-TF32 = Format("OneWordFloat<true>", "TF32", 8, 1, 6.3, 50, 2048)
+SPLIT = Format("SplitFloat", "float32 as TF32 + 2 bfloat16", 8, 2, 12.6, 85, 512, short_chains=True, encode_instructions=3)
+TF32 = Format("OneWordFloat<true>", "TF32", 8, 1, 6.3, 50, 2048, encode_instructions=1)
 DOUBLE = Format("Double", "float64", 8, 2, 32.0, 50, 256, sum_bytes=8)
 HALF = Format("SixteenBit<Half>", "float16", 16, 1, 6.3, 75, 2048)
 BFLOAT = HALF._replace(name="SixteenBit<Bfloat>", label="bfloat16")
+WIDENED = TF32._replace(name="WidenedFloat", label="16-bit data as TF32", encode_instructions=0)
 # sm_75 has tensor cores for float16 alone.
 SHUFFLED = Format(
     "OneWordFloat<false>",

@@ -4,7 +4,7 @@
 // one position into PLANES planes of eight 32-bit words, and multiplies fragments of such words.
 // Complex data is real data with twice the channels.
 #pragma once
-#include "../output.cuh"
+#include "output.cuh"
 
 // Regroups eight words as their low halves, then their high halves. ldmatrix transposes only
 // 16-bit cells; given the two halves of a position as adjacent rows, it delivers whole words.
@@ -108,6 +108,9 @@ struct OneWordFloat {
     }
   }
 };
+
+// 16-bit data that is held as float32, and so is TF32 already.
+struct WidenedFloat : OneWordFloat<true> {};
 
 // float64 as a plane of low words and a plane of high words.
 struct Double {

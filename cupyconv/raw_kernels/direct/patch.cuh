@@ -1,0 +1,275 @@
+// Moves a box of an array, a *patch*, between global and shared memory. patch.py lays it out.
+//
+// In shared memory the last axis is always contiguous, whatever the array's own order. The move
+// follows the array: *columns* are its fastest dimensions and *rows* the others. A thread keeps to
+// one column, and finds the rows in a table, so that a vector costs only a few instructions.
+#pragma once
+#include "../output.cuh"
+#include "window.cuh"
+
+enum Dimension { SAMPLE, GROUP, CHANNEL, DEPTH, HEIGHT, WIDTH, DIMENSIONS };
+
+// Which patch of an array: its number along each dimension.
+using Digits = int[DIMENSIONS];
+
+template <class T>
+DEVICE T load_shared(int address) {
+  T value;
+  u32 words[4];
+  if constexpr (sizeof(T) >= 8) load_words<sizeof(T)>(address, words);
+  else if constexpr (sizeof(T) == 4) words[0] = shared_at<u32>(address);
+  else words[0] = shared_at<u16>(address);
+  memcpy(&value, words, sizeof value);
+  return value;
+}
+
+template <class T>
+DEVICE void store_shared(int address, const T& value) {
+  u32 words[4] = {};
+  memcpy(words, &value, sizeof value);
+  if constexpr (sizeof(T) >= 8) store_words<sizeof(T)>(address, words);
+  else if constexpr (sizeof(T) == 4) shared_at<u32>(address) = words[0];
+  else shared_at<u16>(address) = words[0];
+}
+
+// A divisor whose product with any dividend is below 2^31, which spares take() its correction.
+struct SmallDivisor {
+  Count value;
+  i64 reciprocal;  // ceil(2^31 / value)
+};
+
+DEVICE int take(int& number, const SmallDivisor& base) {
+  int quotient = __umulhi(2 * number, u32(base.reciprocal));
+  int digit = number - quotient * int(base.value);
+  number = quotient;
+  return digit;
+}
+
+struct Side {
+  SmallDivisor items;       // cells, or vectors along the fastest dimension
+  Count first, step;   // patch number i starts at cell first + i * step
+  Count size;          // of the array
+  i64 stride;          // in the array, in bytes
+  Count pitch, skew;   // in shared memory, in bytes; each whole period of cells adds the skew
+};
+
+struct Patch {
+  Side side[DIMENSIONS];
+  i64 offset;          // of the array's first element, in bytes
+  Count start, table;  // in shared memory
+  Count rows, columns, row_lanes;
+  SmallDivisor column_lanes;
+};
+
+struct alignas(16) Place {
+  i64 global;
+  int shared, present;
+};
+
+template <int N>
+struct Constant {
+  static constexpr int VALUE = N;
+};
+
+// T is an element of the array, and Held one of shared memory. Runs of VECTOR elements along
+// FASTEST are aligned. USED has a bit for each dimension that is not trivial.
+template <class T, class Held, bool EXTENDS, bool FILLS, int FASTEST, int VECTOR, int USED,
+          int... PERIODS>
+struct Mover {
+  const Patch& patch;
+  int threads, base;  // the address of dynamic shared memory
+
+  DEVICE static constexpr bool uses(int d) { return USED >> d & 1; }
+
+  DEVICE static constexpr bool is_column(int d) {
+    return d == WIDTH || (FASTEST != WIDTH && (d == GROUP || d == CHANNEL));
+  }
+
+  // The bytes in shared memory from cell 0 to cell i of a dimension.
+  DEVICE int offset(int d, u32 i) const {
+    constexpr u32 PERIOD[] = {PERIODS...};
+    if (d == WIDTH) return i * sizeof(Held);
+    if (!uses(d)) return 0;
+    const Side& side = patch.side[d];
+    return i * int(side.pitch) + (PERIOD[d] > 1 ? i / PERIOD[d] * int(side.skew) : 0);
+  }
+
+  DEVICE int address(int sample, int group, int channel, int z, int y, int x) const {
+    return base + int(patch.start) + offset(SAMPLE, sample) + offset(GROUP, group) +
+           offset(CHANNEL, channel) + offset(DEPTH, z) + offset(HEIGHT, y) + offset(WIDTH, x);
+  }
+
+  DEVICE int cells(int d) const { return patch.side[d].items.value * (d == FASTEST ? VECTOR : 1); }
+
+  DEVICE Index origin(int d, const Digits& digits) const {
+    return patch.side[d].first + digits[d] * patch.side[d].step;
+  }
+
+  // Fills the table of rows. A barrier must follow.
+  DEVICE void locate(const Digits& digits, int boundary) const {
+#pragma unroll 1
+    for (int row = threadIdx.x; row < patch.rows; row += threads) {
+      Place place = {patch.offset, base + int(patch.start), true};
+      int rest = row;
+#pragma unroll
+      for (int d = HEIGHT; d >= 0; --d)
+        if (uses(d) && !is_column(d))
+          go<EXTENDS>(place, d, take(rest, patch.side[d].items), digits, boundary);
+      store_shared(base + patch.table + row * sizeof(Place), place);
+    }
+  }
+
+  // Starts to fill the patch. wait_for_patches() ends that.
+  DEVICE void load(const T* array, const Digits& digits, const Edges& edges) const {
+    Held fill = FILLS ? convert<Held>(edges.fill<Either<FILLS, Value, Held>>()) : Held{};
+    visit(digits, edges.boundary, [&](auto cells, Place column, int row, int step) {
+      constexpr int N = decltype(cells)::VALUE, BATCH = N > 1 || copies(N) ? 4 : 8;
+      column.global += i64(array);
+#pragma unroll 1
+      for (; row + (BATCH - 1) * step < patch.rows; row += BATCH * step)
+        load_rows<N, BATCH, false>(column, row, step, fill);
+      if (row < patch.rows) load_rows<N, BATCH - 1, true>(column, row, step, fill);
+    });
+  }
+
+  // Writes the sums that the patch holds, their bias included.
+  DEVICE void store(T* array, const Digits& digits, const Scalars& scalars) const {
+    visit(digits, CONSTANT, [&](auto cells, Place column, int row, int step) {
+      constexpr int N = decltype(cells)::VALUE;
+      column.global += i64(array);
+      if (!column.present) return;
+      if (keeps_old(scalars)) store_rows<N, true>(column, row, step, scalars);
+      else store_rows<N, false>(column, row, step, scalars);
+    });
+  }
+
+ private:
+  DEVICE static constexpr bool copies(int cells) {
+    bool contiguous = cells == 1 || FASTEST == WIDTH;
+    return ARCH >= 80 && same<T, Held> && contiguous && cells * sizeof(T) >= 4;
+  }
+
+  template <bool EXTEND>
+  DEVICE void go(Place& place, int d, int i, const Digits& digits, int boundary) const {
+    const Side& side = patch.side[d];
+    Index cell = origin(d, digits) + i;
+    if (EXTEND && d >= DEPTH) cell = source_of(boundary, side.size, cell);
+    place.present &= within(cell, side.size);
+    place.global += Either<sizeof(Index) == 4, u32, i64>(cell) * side.stride, place.shared += offset(d, i);
+  }
+
+  // Calls `rows(cells, column, first row, step between rows)` for this thread's columns.
+  template <class Rows>
+  DEVICE void visit(const Digits& digits, int boundary, Rows rows) const {
+    // Vectors along the last axis cannot serve its ragged end, nor an extension. Cells before
+    // `left`, and from `right` to `end`, are moved singly.
+    constexpr bool RAGGED = FASTEST == WIDTH && VECTOR > 1;
+    int left = 0, right = 0, end = 0;
+    if constexpr (RAGGED) {
+      Index cells = this->cells(WIDTH), first = origin(WIDTH, digits);
+      int inside = larger<Index>(smaller<Index>(patch.side[WIDTH].size - first, cells), 0);
+      if (EXTENDS) left = larger<Index>(smaller(-first, cells), 0);
+      right = inside & -VECTOR, end = EXTENDS ? int(cells) : (inside + VECTOR - 1) & -VECTOR;
+    }
+
+    int row = threadIdx.x, column = take(row, patch.column_lanes);
+#pragma unroll 1
+    for (; column < patch.columns && row < patch.row_lanes; column += patch.column_lanes.value) {
+      Place place = {0, 0, true};
+      int i = column;
+#pragma unroll
+      for (int d = CHANNEL; d >= GROUP; --d)
+        if (uses(d) && is_column(d)) {
+          int cell = take(i, patch.side[d].items) * (d == FASTEST ? VECTOR : 1);
+          go<false>(place, d, cell, digits, boundary);
+        }
+      if (RAGGED) i *= VECTOR;
+      if (RAGGED && (i < left || (i >= right && i < end))) continue;
+      go<EXTENDS && !RAGGED>(place, WIDTH, i, digits, boundary);
+      rows(Constant<VECTOR>(), place, row, patch.row_lanes);
+    }
+
+    if constexpr (RAGGED)
+#pragma unroll 1
+      for (int i = threadIdx.x % 8; i < left + end - right; i += 8) {
+        Place place = {0, 0, true};
+        go<EXTENDS>(place, WIDTH, i < left ? i : i - left + right, digits, boundary);
+        rows(Constant<1>(), place, threadIdx.x / 8, threads / 8);
+      }
+  }
+
+  DEVICE Place place_of(Place column, int row) const {
+    Place place = load_shared<Place>(base + patch.table + row * sizeof(Place));
+    return {place.global + column.global, place.shared + column.shared,
+            place.present & column.present};
+  }
+
+  template <int N>
+  DEVICE void put(int shared, const Pack<Held, N>& cells) const {
+    if constexpr (FASTEST == WIDTH) store_shared(shared, cells);
+    else
+#pragma unroll
+      for (int i = 0; i < N; ++i) store_shared(shared + offset(FASTEST, i), cells.at[i]);
+  }
+
+  template <int N>
+  DEVICE Pack<Held, N> get(int shared) const {
+    if constexpr (FASTEST == WIDTH) return load_shared<Pack<Held, N>>(shared);
+    Pack<Held, N> cells;
+#pragma unroll
+    for (int i = 0; i < N; ++i) cells.at[i] = load_shared<Held>(shared + offset(FASTEST, i));
+    return cells;
+  }
+
+  // All the loads of a batch are in flight together. With TAIL, only its first row is certain.
+  template <int N, int BATCH, bool TAIL>
+  DEVICE void load_rows(Place column, int row, int step, Held fill) const {
+    Place places[BATCH];
+    Pack<T, N> elements[BATCH];
+#pragma unroll
+    for (int b = 0; b < BATCH; ++b) {
+      bool exists = !TAIL || b == 0 || row + b * step < patch.rows;
+      places[b] = place_of(column, exists ? row + b * step : row);
+      if (!copies(N))
+        elements[b] = ::load((const Pack<T, N>*)places[b].global, exists && places[b].present);
+    }
+#pragma unroll
+    for (int b = 0; b < BATCH; ++b) {
+      if (TAIL && b > 0 && row + b * step >= patch.rows) break;
+      const Place& place = places[b];
+      Pack<Held, N> cells;
+#pragma unroll
+      for (int i = 0; i < N; ++i)
+        cells.at[i] = copies(N) || (FILLS && !place.present) ? fill
+                                                             : convert<Held>(elements[b].at[i]);
+      if constexpr (copies(N))
+        if (!FILLS || place.present) {
+          copy_async<N * sizeof(T)>(place.shared, (const T*)place.global, place.present);
+          continue;
+        }
+      put(place.shared, cells);
+    }
+  }
+
+  template <int N, bool KEEPS_OLD>
+  DEVICE void store_rows(Place column, int row, int step, const Scalars& scalars) const {
+#pragma unroll(KEEPS_OLD ? 1 : 2)
+    for (; row < patch.rows; row += step) {
+      Place place = place_of(column, row);
+      Pack<Held, N> sums = get<N>(place.shared);
+      Pack<T, N> elements = {};
+      if (KEEPS_OLD && place.present) elements = *(const Pack<T, N>*)place.global;
+#pragma unroll
+      for (int i = 0; i < N; ++i)
+        elements.at[i] = blend<KEEPS_OLD>(sums.at[i], elements.at[i], scalars);
+      u32 words[4] = {};
+      memcpy(words, &elements, sizeof elements);
+      store_if<sizeof elements>(place.present, place.global, words);
+    }
+  }
+};
+
+DEVICE void wait_for_patches() {
+  if constexpr (ARCH >= 80) wait_for_copies();
+  __syncthreads();
+}

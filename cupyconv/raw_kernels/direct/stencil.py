@@ -1,0 +1,162 @@
+"""The planner's side of stencil.cuh: what a thread's tile and box cost, and the patches' skews."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from cupyconv.candidate import Card
+from cupyconv.lowering import Correlation
+from cupyconv.options import Order
+from cupyconv.raw_kernels import parameters
+from cupyconv.raw_kernels.direct import cost
+from cupyconv.raw_kernels.direct.patch import BANKS, DEPTH, GROUP, HEIGHT, SAMPLE, UNIT, Layout, Operand
+from cupyconv.raw_kernels.direct.patch import small_divisor
+from cupyconv.raw_kernels.direct.search import Cuts, Many, kind_of, rounded_up, triples, up_to
+from cupyconv.raw_kernels.direct.tiling import Method
+from cupyconv.raw_kernels.parameters import Constants
+
+MOST_INSTRUCTIONS = 2000  # in an unrolled step, which has to stay in the instruction cache
+MOST_SPAN = 1200  # cells of a window that the compiler has to consider
+TILES_KEPT = 2  # for each limit on registers
+# The terms that one chain of additions may have, if they all round the same way.
+FLOAT_CHAIN, DOUBLE_CHAIN, ROUGH_CHAIN = 81, 2048, 8192
+
+
+class Stencil(Method):
+    """Its cuts also have a `box`, and the `thread_filters` that each thread sums."""
+
+    @staticmethod
+    def takes(c: Correlation, card: Card) -> bool:
+        return True
+
+    def __init__(self, c: Correlation, card: Card) -> None:
+        super().__init__(c, card)
+        self.vector, self.words = UNIT // self.value.itemsize, self.value.itemsize / 4
+        real = self.value.char.lower() if self.value.kind in "fc" else None
+        rough = c.dtype.itemsize == 2 or c.tf32
+        self.chain = {"f": ROUGH_CHAIN if rough else FLOAT_CHAIN, "d": DOUBLE_CHAIN}.get(real or "", math.inf)
+        parts = 1 if self.value.kind != "c" else 4 if c.w.dtype.kind == "c" or c.weight_gradient else 2
+        self.product_instructions = parts * (2 if c.order else 1) * (4 if self.value == np.uint64 else 1)
+        self.product_cycles = self.product_instructions * (1 if real == "f" else 2)
+
+    def tiles(self, filters: list[int], widths: tuple[int, ...]) -> Cuts:
+        """Every tile with every box, and what one step of a thread takes."""
+        depth, height, width = self.c.axes
+        sizes = [
+            up_to(a.outputs, [n * a.up * unit for n in choices])
+            for a, unit, choices in ((depth, 1, (1, 2, 4)), (height, 1, (1, 2, 3, 4, 7, 8)), (width, self.vector, widths))
+        ]
+        cuts = Cuts.of(thread_filters=filters, tile=triples(*sizes), box=self._boxes())
+        cuts.products = cuts.thread_filters * (cuts.tile * cuts.box / self.up).prod(0)
+        spans = self.spans(cuts.tile, cuts.box)
+        code = cuts.products * self.product_instructions
+        if self.c.order == Order.NDIMAGE_1D:
+            small = cuts.tile.prod(0) <= 8
+        else:
+            small = (code <= MOST_INSTRUCTIONS) & (spans[2] <= MOST_SPAN) & (spans[:2].prod(0) * np.minimum(spans[2], 64) <= 4 * MOST_SPAN)
+        rows = np.minimum(spans[:2], cuts.tile[:2] * cuts.box[:2]).prod(0)
+        row_vectors = np.ceil(spans[2] / self.vector) - np.floor(np.maximum(self.phase[2], 0) / self.up[2] / self.vector)
+        row_vectors = np.minimum(row_vectors, cuts.box[2] * np.ceil(cuts.tile[2] * self.stride[2] / self.vector + 1))
+        cuts.window_loads, cuts.row_cells = rows * row_vectors, row_vectors * self.vector
+        return cuts.where(small)
+
+    def _boxes(self) -> set[tuple[int, ...]]:
+        """Whole inner axes, a part of the next, and as little as can be of those outside it."""
+        whole = [a.taps for a in self.c.axes]
+        if self.c.order == Order.NDIMAGE_1D:
+            return {tuple(whole)}
+        boxes = {tuple(whole)}
+        for a, axis in enumerate(self.c.axes):
+            outer = [min(before.tap_step, before.taps) for before in self.c.axes[:a]]
+            unit = axis.tap_step * (self.vector if a == 2 else 1)
+            for count in (2, 4, 8, 12) if a == 2 else (1, 2, 3, 4, 6, 8, 16):
+                if count * unit < axis.taps:
+                    boxes.add((*outer, count * unit, *whole[a + 1 :]))
+        return boxes
+
+    def promising(self, cuts: Cuts, registers: Many, wavefronts: Many, steps: Many) -> Cuts:
+        """The quickest tiles for each limit on registers. A tile of one channel takes `steps`."""
+        cuts.registers = cost.register_limit(registers)
+        cuts.wavefronts = wavefronts * steps
+        cuts.cycles = cuts.cycles * steps
+        filters = np.ceil(self.c.filters / cuts.thread_filters)
+        busy = (cuts.cycles**3 + (4 * cuts.wavefronts) ** 3) ** (1 / 3)
+        cuts.price = busy * filters * self.overhang(cuts.tile) / cuts.tile.prod(0)
+        cuts = cuts.where(cuts.registers < np.inf)
+        cuts = cuts.best(1, cuts.price, kind_of(cuts.registers, cuts.thread_filters, *cuts.tile))
+        return cuts.best(TILES_KEPT, cuts.price, cuts.registers)
+
+    def reused(self, held: Many, moving: Many) -> Many:
+        """How many rows of `held` stay in registers while the rows of a window pass by.
+
+        Those are the weights' box in a correlation, and the tile of dy in a weight gradient.
+        """
+        together = np.minimum(moving, held)
+        rows: Many = np.where(together[0] > 1, together[0] * held[1], np.where(together[1] > 1, together[1], 0))
+        return rows
+
+    def conflicts(self, cuts: Cuts) -> Many:
+        """How many times over the banks serve a window's vector; see `Tile`."""
+        apart = (cuts.tile[2] * self.stride[2] / self.up[2] / self.vector).astype(int)
+        rows = cuts.counts[:3].prod(0)
+        straddles = (BANKS - np.gcd(rows.astype(int), BANKS)) / rows
+        factor: Many = np.minimum(1 + straddles, np.minimum(np.gcd(apart, BANKS), cuts.counts[3]))
+        return factor
+
+    def layouts(self, cut: Cuts) -> list[Layout]:
+        steps = [t * a.stride // a.up for t, a in zip(cut.tile, self.c.axes, strict=True)]
+        rows_first = steps[2] // self.vector % 2 == 0
+        x, y = self.cells(cut)
+        return [self._layout(self.x, x, steps, cut, rows_first), self._layout(self.y, y, cut.tile, cut, rows_first)]
+
+    def _layout(
+        self, operand: Operand, cells: list[int], steps: list[int], cut: Cuts, rows_first: bool
+    ) -> Layout:
+        """Skew each dimension so that its threads go on through the banks where the last stopped."""
+        samples, depths, heights, widths = cut.counts
+        lanes = {HEIGHT: heights, DEPTH: depths, SAMPLE: samples, GROUP: cut.groups}
+        before = 1 if rows_first else widths  # threads that come before a dimension's second
+        wanted = widths * steps[2] // self.vector
+
+        def skew_of(d: int, units: Any) -> int:
+            nonlocal before, wanted
+            if d == GROUP and rows_first:
+                before, wanted = before * widths, wanted * widths
+            if lanes.get(d, 1) == 1 or before % BANKS == 0:
+                return 0
+            skew: int = ((units | 1 if before == 1 else wanted) - units) % BANKS
+            before, wanted = before * lanes[d], (units + skew) * lanes[d]
+            return skew
+
+        return operand.layout(cells, [1, 1, 1, *steps[:2], 1], skew_of)
+
+    def skewed(self, size: Many, cuts: Cuts) -> Many:
+        """A patch's bytes with a typical skew."""
+        total: Many = size + 2 * UNIT * cuts.counts[:3].prod(0) * cuts.groups
+        return total
+
+    def constants(self, cut: Cuts, chain: int) -> Constants:
+        return {
+            **self.window_constants(cut.tile, cut.box),
+            **parameters.order(self.c),
+            "FILTERS": cut.thread_filters,
+            "CHAIN": chain,
+        }
+
+    def filter_choices(self) -> list[int]:
+        filters = self.c.filters
+        return sorted({math.ceil(filters / math.ceil(filters / most)) for most in (1, 2, 4, 8)} if filters <= 16 else {2, 4, 8})
+
+    def tile_counts(self, cut: Cuts) -> list[int]:
+        return [word for count in cut.counts for word in small_divisor(count)]
+
+    def describe(self, cut: Cuts) -> str:
+        return f"stencil on tiles of {'x'.join(map(str, cut.tile))}; {self.explain(cut)}"
+
+
+def whole_warps(threads: Many) -> Many:
+    rounded: Many = rounded_up(threads, 32)
+    return rounded

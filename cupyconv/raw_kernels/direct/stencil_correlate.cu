@@ -1,0 +1,170 @@
+// A correlation on the ordinary arithmetic units, in any type.
+// A thread sums one tile for FILTERS filters in registers. A *step* is one box of one channel.
+#include "stencil.cuh"
+
+struct Params {
+  Scalars scalars;
+  Tiling tiling;
+  SmallDivisor tiles[4], filter_lanes;  // the threads of a block; groups come last
+  Count weights, lane_pitch;       // in shared memory
+};
+
+// Real filters stay real under complex data, which halves the products.
+using Weight = Either<is_complex<W>, Value, RealOf<Value>>;
+using Wide = Either<is_complex<Value>, Complex<double>, double>;
+using TileSums = Sums<Value, FILTERS * TILE, Either<LONG_SUM, Wide, Value>>;
+
+constexpr int ROW_PITCH = sizeof(Run<Weight, Width::BOX * FILTERS>);
+constexpr int BOX_PITCH = Depth::BOX * Height::BOX * ROW_PITCH;
+
+template <class T>
+DEVICE T prepared(T weight) {
+  if constexpr (ORDER == NDIMAGE) return kept(weight);
+  else return conjugate_if<CONJUGATE_W>(weight);
+}
+
+// In shared memory they are [group][filter lane][channel][box][tap][filter].
+DEVICE void load_weights(const Params& p, const Block& block, const W* w) {
+  const Tiling& t = p.tiling;
+  int count = t.groups.value * p.filter_lanes.value * t.chunk.value * TAPS;
+#pragma unroll(FILTERS > 2 ? 1 : 2)
+  for (int i = threadIdx.x; i < count; i += t.threads) {
+    Tap tap(u32(i) % TAPS);
+    int lane = u32(i) / TAPS, channel = InputMover::uses(CHANNEL) ? take(lane, t.chunk) : 0;
+    int group = lane, filter = OutputMover::uses(CHANNEL) ? take(group, p.filter_lanes) : 0;
+    Index g = block.first_group() + group, c = block.first_channel() + channel;
+    Index f = block.first_filter() + filter * FILTERS;
+    BoxNumber box(tap.z / Depth::BOX, tap.y / Height::BOX, tap.x / Width::BOX);
+    BoxTap in_box(tap.z % Depth::BOX, tap.y % Height::BOX, tap.x % Width::BOX);
+    const W* from = w + t.w.at(f, g, c, tap);
+    Weight* to = &shared_at<Weight>(block.base + p.weights + lane * p.lane_pitch +
+                                    (channel * BOXES + box.index()) * BOX_PITCH + in_box.index() / Width::BOX * ROW_PITCH);
+    bool present = g < block.groups() && c < block.channels();
+    W weights[FILTERS];
+#pragma unroll
+    for (int j = 0; j < FILTERS; ++j)
+      weights[j] = load(from + j * t.w.view.outer, present && f + j < block.filters());
+#pragma unroll
+    for (int j = 0; j < FILTERS; ++j)
+      to[in_box.x * FILTERS + j] = prepared(convert<Weight>(weights[j]));
+  }
+}
+
+template <int DEPTHS, int HEIGHTS, int WIDTHS>
+DEVICE void add_box(TileSums& sums, const Block& block, int window, int weights, BoxNumber box) {
+  weights += box.index() * BOX_PITCH;
+  Run<Weight, WIDTHS * FILTERS> rows[Depth::BOX * Height::BOX];
+  auto pair = [&](const Cell* cells, Output output, BoxTap tap) {
+    int row = tap.index() / Width::BOX;
+    // The first outputs are the first to meet each row of taps.
+    if (output.z < Depth::PHASES && output.y < Height::PHASES) rows[row].load(weights + row * ROW_PITCH);
+#pragma unroll
+    for (int i = 0; i < WIDTHS * FILTERS; ++i) {
+      Weight weight = rows[row].at[i];
+#pragma unroll
+      for (int x = 0; x < Width::TILE; ++x) {
+        int cell = Width::cell(x, i / FILTERS);
+        if (cell >= 0)
+          multiply_add(sums.fresh[i % FILTERS * TILE + output.index() + x], cells[cell], weight);
+      }
+    }
+  };
+  for_each_row<DEPTHS, HEIGHTS, WIDTHS>(block.input, window, box, pair);
+  sums.end_step();
+}
+
+// Calls `then` with the number of taps that a box has along an axis: the last may have fewer.
+template <class Line, class Then>
+DEVICE void with_size(int box, Then then) {
+  constexpr int REST = Line::TAPS % Line::BOX;
+  if (REST == 0 || box < Line::TAPS / Line::BOX) then(Constant<Line::BOX>());
+  else if constexpr (REST > 0) then(Constant<REST>());
+}
+
+DEVICE void add_channel(TileSums& sums, const Block& block, int window, int weights) {
+#pragma unroll 1
+  for (int i = 0; i < BOXES; ++i) {
+    BoxNumber box(i);
+    with_size<Depth>(box.z, [&](auto z) {
+      with_size<Height>(box.y, [&](auto y) {
+        with_size<Width>(box.x, [&](auto x) {
+          add_box<decltype(z)::VALUE, decltype(y)::VALUE, decltype(x)::VALUE>(sums, block, window, weights, box);
+        });
+      });
+    });
+  }
+}
+
+// SciPy's order for a filter that spans one axis. Its box is the whole filter.
+template <class T>
+DEVICE void add_line(T* sums, const InputMover& input, int window, int weights) {
+  constexpr bool UNROLLED = TAPS <= MOST_UNROLLED_LINE;
+  auto weight = [&](int tap) { return shared_at<T>(weights + tap * (LINE_AXIS < 2 ? ROW_PITCH : sizeof(T))); };
+  constexpr int HEIGHTS = Height::span(Height::TAPS), ROWS = Depth::span(Depth::TAPS) * HEIGHTS;
+  auto row_at = [&](int z, int y) { return window + input.offset(DEPTH, z) + input.offset(HEIGHT, y); };
+  WindowRow<UNROLLED ? Width::TAPS : 1> rows[UNROLLED ? ROWS : 1];
+#pragma unroll
+  for (int i = 0; i < UNROLLED * ROWS; ++i) rows[i].load_needed(row_at(i / HEIGHTS, i % HEIGHTS));
+  auto add = [&](int symmetry) {
+#pragma unroll
+    for (int i = 0; i < TILE; ++i)
+      sums[i] = line_sum<UNROLLED ? TAPS : 4>(TAPS, symmetry, weight, [&](int t) {
+        Output o(i);
+        Tap tap(LINE_AXIS == 0 ? t : 0, LINE_AXIS == 1 ? t : 0, LINE_AXIS == 2 ? t : 0);
+        int z = Depth::cell(o.z, tap.z), y = Height::cell(o.y, tap.y), x = Width::cell(o.x, tap.x);
+        return UNROLLED ? rows[z * HEIGHTS + y].at[x] : shared_at<T>(row_at(z, y) + x * sizeof(T));
+      });
+  };
+  int symmetry = symmetry_of(TAPS, weight);
+  if (symmetry > 0) add(1);
+  else if (symmetry < 0) add(-1);
+  else add(0);
+}
+
+template <class T>
+DEVICE void add_chunk(T& sums, const Block& block, int window, int weights) {
+  if constexpr (ORDER == NDIMAGE_1D) {
+    add_line(sums.fresh, block.input, window, weights);
+  } else {
+    int count = smaller<Index>(block.tiling.chunk.value, block.channels() - block.first_channel());
+#pragma unroll(TAPS * TILE * FILTERS <= 128 ? 2 : 1)
+    for (int c = 0; c < (InputMover::uses(CHANNEL) ? count : 1); ++c)
+      add_channel(sums, block, window + block.input.offset(CHANNEL, c),
+                  weights + c * BOXES * BOX_PITCH);
+  }
+}
+
+KERNEL(stencil_correlate, THREAD_BOUND, 1) {
+  Block block(p.tiling);
+  int lane = threadIdx.x;
+  Tile tile(lane, p.tiles);
+  int group = lane, filter = OutputMover::uses(CHANNEL) ? take(group, p.filter_lanes) * FILTERS : 0;
+  bool active = group < p.tiling.groups.value;
+
+  TileSums sums;
+  int window = tile.window(block, group, 0), weights = block.base + p.weights + lane * p.lane_pitch;
+  block.for_each_chunk(
+      x, [&] { load_weights(p, block, w); },
+      [&] {
+        if (active) add_chunk(sums, block, window, weights);
+      });
+
+  if (active) {
+#pragma unroll
+    for (int f = 0; f < FILTERS; ++f) {
+      Value offset = block.bias_of(bias, group, filter + f);
+      int corner = tile.outputs(block, group, filter + f);
+#pragma unroll
+      for (int i = 0; i < TILE; i += VECTOR) {
+        Output o(i);
+        Vector vector;
+#pragma unroll
+        for (int j = 0; j < VECTOR; ++j) vector.at[j] = sums[f * TILE + i + j] + offset;
+        store_shared(corner + block.output.offset(DEPTH, o.z) +
+                          block.output.offset(HEIGHT, o.y) + block.output.offset(WIDTH, o.x), vector);
+      }
+    }
+  }
+  __syncthreads();
+  block.output.store(y, block.of_output, p.scalars);
+}

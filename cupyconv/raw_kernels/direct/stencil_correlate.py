@@ -1,0 +1,106 @@
+"""Plans stencil_correlate.cu."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from cupyconv.candidate import Candidate
+from cupyconv.options import Order
+from cupyconv.raw_kernels.direct import cost
+from cupyconv.raw_kernels.direct.patch import UNIT
+from cupyconv.raw_kernels.direct.patch import small_divisor
+from cupyconv.raw_kernels.direct.search import POWERS, Cuts, balanced, rounded_up, up_to
+from cupyconv.raw_kernels.direct.stencil import Stencil, whole_warps
+from cupyconv.raw_kernels.direct.tiling import MOST_THREADS
+from cupyconv.raw_kernels.parameters import ceil_div
+
+MOST_UNROLLED_LINE = 17
+PER_WEIGHT = 45  # instructions to stage those of one tap
+
+
+class StencilCorrelate(Stencil):
+    source = ("direct/stencil_correlate.cu", "stencil_correlate")
+
+    def cuts(self) -> Cuts:
+        c = self.c
+        cuts = self.shaped(self._tiles(), 1, MOST_THREADS, balance=True)
+        lanes = Cuts.of(lanes=up_to(c.filters, POWERS[:6]), groups=self.group_choices(32))
+        threads = cuts.counts.prod(0)[:, None] * (lanes.lanes * lanes.groups)
+        needed = np.ceil(c.filters / cuts.thread_filters)[:, None]
+        allowed = (threads <= MOST_THREADS) & (lanes.lanes < 2 * needed)
+        cuts = cuts.paired(lanes, allowed & (threads > min(48, threads[allowed].max(initial=0) / 4)))
+        cuts.lanes = balanced(np.ceil(c.filters / cuts.thread_filters), cuts.lanes)
+        cuts.filters = cuts.lanes * cuts.thread_filters
+        cuts.threads = whole_warps(cuts.counts.prod(0) * cuts.lanes * cuts.groups)
+
+        cuts.channels = np.ones(len(cuts))
+        x, y, tables = self.rough_bytes(cuts)
+        x = self.skewed(x, cuts) + cuts.groups * cuts.lanes * self._channel_bytes(cuts)
+        x_table = UNIT * self.x.rows(self.patches(cuts)[0]) * (len(self.x.column_dimensions) == 1)
+        blocks = np.maximum(cost.resident(self.card, cuts.threads, cuts.registers, y + tables), 1)
+        room = self.card.shared_per_multiprocessor / blocks - 2048 - tables
+        cuts.channels = self.chunk(room / (x + x_table))
+        cuts.shared = np.maximum(x * cuts.channels, self.skewed(y, cuts)) + tables + x_table * (cuts.channels - 1)
+        return self.fits(cuts)
+
+    def _tiles(self) -> Cuts:
+        c = self.c
+        flat = c.axes[0].outputs == c.axes[1].outputs == 1
+        cuts = self.tiles(self.filter_choices(), (1, 3, 5, 7) if flat else (1, 2, 3, 4))
+        cuts.taps = np.repeat(self.taps, len(cuts), 1)
+        terms = np.ceil(cuts.box / self.up * np.gcd(self.up.astype(int), self.dilation.astype(int))).prod(0)
+        two_levels = c.terms > self.chain and not c.order
+        cuts.chain = np.floor(self.chain / terms) if two_levels else 0 * terms
+        cuts = cuts.where(cuts.chain >= two_levels)
+
+        sums = cuts.thread_filters * cuts.tile.prod(0)
+        weight_words = self._weight_bytes() / 4
+        held = self.reused(cuts.box, np.ceil(cuts.tile / self.up)) * cuts.box[2] * cuts.thread_filters
+        levels = 1 + two_levels + self._long_sum() * (self.value.char in "fF")
+        registers = self.words * (levels * sums + cuts.row_cells) + weight_words * np.maximum(held, 4) + 26
+        if c.order == Order.NDIMAGE_1D:
+            window = self.spans(cuts.tile, cuts.box).prod(0) + c.taps
+            registers = 40 + 2 * (sums + (window if c.taps <= MOST_UNROLLED_LINE else 8))
+        loads = cuts.box[0] * cuts.box[1] * np.ceil(cuts.box[2] * cuts.thread_filters * weight_words / 4)
+        flushes = 1.5 * sums * self.words / np.maximum(cuts.chain, 1) * two_levels * (1 + 6 * self._long_sum())
+        cuts.cycles = cuts.products * self.product_cycles + 1.3 * cuts.window_loads + loads + flushes + 8
+        steps = c.taps / cuts.box.prod(0)
+        return self.promising(cuts, registers, 4 * cuts.window_loads + 2 * loads, steps)
+
+    def _weight_bytes(self) -> int:
+        real = self.value.kind == "c" and self.c.w.dtype.kind != "c"
+        return self.value.itemsize // (1 + real)
+
+    def _long_sum(self) -> bool:
+        """Whether the totals too would be a long chain, and so need float64."""
+        return self.c.terms > self.chain * self.chain / 2
+
+    def _channel_bytes(self, cuts: Cuts) -> Any:
+        """The weights of one channel and one thread's filters, in shared memory."""
+        box = np.reshape(cuts.box, (3, -1))
+        pitch = box[0] * box[1] * rounded_up(box[2] * cuts.thread_filters * self._weight_bytes(), UNIT)
+        return np.ceil(self.taps / box).prod(0) * pitch
+
+    def work(self, cuts: Cuts) -> cost.Work:
+        c = self.c
+        sums = cuts.thread_filters * cuts.tile.prod(0)
+        weights = np.ceil(cuts.groups * cuts.lanes * cuts.channels * c.taps / cuts.threads)
+        weights *= np.ceil(c.channels / cuts.channels)
+        instructions = 1.5 * sums * self.words + weights * (PER_WEIGHT + 5 * cuts.thread_filters)
+        wavefronts = c.channels * cuts.wavefronts * self.conflicts(cuts) + sums * self.words
+        return self.correlation_work(cuts, c.channels * cuts.cycles, wavefronts, instructions)
+
+    def candidate(self, cut: Cuts, seconds: float) -> Candidate:
+        x, y = self.layouts(cut)
+        lane_pitch = cut.channels * int(self._channel_bytes(cut).item()) | UNIT  # odd, in units
+        shared = max(x.bytes + cut.groups * cut.lanes * lane_pitch, y.bytes)
+        constants = self.constants(cut, cut.chain) | {
+            "LONG_SUM": self._long_sum(),
+            "CONJUGATE_W": self.c.w.conjugate,
+            "MOST_UNROLLED_LINE": MOST_UNROLLED_LINE,
+        }
+        params = [*self.tile_counts(cut), *small_divisor(cut.lanes), x.bytes, lane_pitch]
+        launches = self.launches(cut, (x, y), shared, constants, params)
+        return Candidate("direct", self.describe(cut), seconds, *launches)

@@ -1,0 +1,85 @@
+// A weight gradient on the ordinary arithmetic units, in any type. Here w is dy, and y is dw.
+// A thread sums one box of one channel for FILTERS filters in registers; a *step* is one tile.
+// The threads that own the same weights share out the tiles of each patch, and add up at the end.
+#include "stencil.cuh"
+
+struct Params {
+  Scalars scalars;
+  Tiling tiling;
+  SmallDivisor tiles[4];
+  SmallDivisor sharers, filter_lanes;  // a multiple of 8 threads own the same weights
+};
+
+constexpr int SUMS = BOX * FILTERS, PITCH = SUMS | 1;
+
+template <class T>
+DEVICE T from_lane(T value, int lane) {
+  if constexpr (is_complex<T>) return {from_lane(value.re, lane), from_lane(value.im, lane)};
+  else return __shfl_sync(~0u, value, lane);
+}
+
+DEVICE void add_tile(Sums<Value, SUMS>& sums, const Block& block, int window, int outputs,
+                     int first_filter, BoxNumber box) {
+  Run<Value, Width::TILE> rows[FILTERS * TILE / Width::TILE];
+  auto pair = [&](const Cell* cells, Output output, BoxTap tap) {
+#pragma unroll
+    for (int f = 0; f < FILTERS; ++f) {
+      int row = outputs + block.output.offset(CHANNEL, first_filter + f) +
+                block.output.offset(DEPTH, output.z) + block.output.offset(HEIGHT, output.y);
+      Run<Value, Width::TILE>& dy = rows[(f * TILE + output.index()) / Width::TILE];
+      if (tap.index() == 0) dy.load(row);  // the first taps are the first to meet it
+#pragma unroll
+      for (int x = 0; x < Width::TILE; ++x) {
+#pragma unroll
+        for (int t = 0; t < Width::BOX; ++t)
+          multiply_add(sums.fresh[f * BOX + tap.index() + t],
+                       conjugate_if<true>(cells[Width::cell(x, t)]), dy.at[x]);
+      }
+    }
+  };
+  for_each_row<Depth::BOX, Height::BOX, Width::BOX>(block.input, window, box, pair);
+  sums.end_step();
+}
+
+KERNEL(stencil_weight_gradient, THREAD_BOUND, 1) {
+  const Tiling& t = p.tiling;
+  Block block(t);
+  int owner = threadIdx.x, sharer = take(owner, p.sharers);
+  BoxNumber box(u32(owner) % BOXES);
+  int group = u32(owner) / BOXES, channel = InputMover::uses(CHANNEL) ? take(group, t.chunk) : 0;
+  int filter = OutputMover::uses(CHANNEL) ? take(group, p.filter_lanes) * FILTERS : 0;
+  int tiles = p.tiles[0].value * p.tiles[1].value * p.tiles[2].value * p.tiles[3].value;
+  if (group >= t.groups.value) tiles = 0;
+
+  Sums<Value, SUMS> sums;
+  block.for_each_patch(x, w, [&] {
+#pragma unroll 1
+    for (int i = sharer; i < tiles; i += p.sharers.value) {
+      int index = i;
+      Tile tile(index, p.tiles);
+      add_tile(sums, block, tile.window(block, group, channel), tile.outputs(block, group, 0),
+               filter, box);
+    }
+  });
+
+  Value* octets = &shared_at<Value>(block.base);  // the sums of each eight threads
+#pragma unroll
+  for (int i = 0; i < SUMS; ++i) {
+    Value sum = sums[i];
+#pragma unroll
+    for (int bit = 1; bit < 8; bit *= 2) sum = sum + from_lane(sum, threadIdx.x % 32 ^ bit);
+    if (threadIdx.x % 8 == 0) octets[threadIdx.x / 8 * PITCH + i] = sum;
+  }
+  __syncthreads();
+
+  block.write_weights(y, p.scalars, [&](int group, int filter, int channel, Tap tap) {
+    BoxNumber box(tap.z / Depth::BOX, tap.y / Height::BOX, tap.x / Width::BOX);
+    BoxTap in_box(tap.z % Depth::BOX, tap.y % Height::BOX, tap.x % Width::BOX);
+    int lane = (group * p.filter_lanes.value + filter / FILTERS) * t.chunk.value + channel;
+    int count = p.sharers.value / 8, first = (lane * BOXES + box.index()) * count;
+    Value sum = {};
+    for (int i = first; i < first + count; ++i)
+      sum = sum + octets[i * PITCH + filter % FILTERS * BOX + in_box.index()];
+    return sum;
+  });
+}

@@ -1,0 +1,82 @@
+"""Plans stencil_weight_gradient.cu."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from cupyconv.candidate import Candidate
+from cupyconv.raw_kernels.direct import cost
+from cupyconv.raw_kernels.direct.patch import small_divisor
+from cupyconv.raw_kernels.direct.search import POWERS, Cuts, balanced, up_to
+from cupyconv.raw_kernels.direct.stencil import FLOAT_CHAIN, Stencil, whole_warps
+from cupyconv.raw_kernels.direct.tiling import MOST_THREADS
+
+OCTET = 8  # threads that add up their sums by shuffles
+MOST_OWNERS = MOST_THREADS // OCTET
+MOST_TURNS = 16  # tiles of a thread in one patch
+PER_TILE = 40  # instructions to find it
+
+
+class StencilWeightGradient(Stencil):
+    source = ("direct/stencil_weight_gradient.cu", "stencil_weight_gradient")
+
+    def cuts(self) -> Cuts:
+        c = self.c
+        cuts = self.shaped(self._tiles(), OCTET, 512, balance=True)
+        owned = Cuts.of(
+            channels=sorted({self.chunk(most) for most in up_to(c.channels, POWERS[:6])}),
+            lanes=up_to(c.filters, POWERS[:6]),
+            groups=self.group_choices(MOST_OWNERS),
+            threads=(MOST_THREADS // 2, MOST_THREADS),
+        )
+        owned = owned.where((owned.groups == 1) | (owned.channels >= c.channels))
+        owners = cuts.boxes[:, None] * (owned.channels * owned.lanes * owned.groups)
+        sharers, tiles = owned.threads / owners, cuts.counts.prod(0)[:, None]
+        needed = np.ceil(c.filters / cuts.thread_filters)[:, None]
+        allowed = (sharers >= OCTET) & (sharers < 2 * tiles) & (tiles <= MOST_TURNS * sharers)
+        cuts = cuts.paired(owned, allowed & (owned.lanes < 2 * needed))
+        cuts.lanes = balanced(np.ceil(c.filters / cuts.thread_filters), cuts.lanes)
+        cuts.filters = cuts.lanes * cuts.thread_filters
+        owners, tiles = cuts.boxes * cuts.channels * cuts.lanes * cuts.groups, cuts.counts.prod(0)
+        cuts.sharers = OCTET * balanced(np.ceil(tiles / OCTET), np.floor(cuts.threads / owners / OCTET))
+        cuts.threads, cuts.turns = whole_warps(owners * cuts.sharers), np.ceil(tiles / cuts.sharers)
+        x, y, tables = self.rough_bytes(cuts)
+        cuts.shared = self.skewed(x, cuts) + self.skewed(y, cuts) + tables
+        cuts = self.fits(cuts)
+        terms = self.chain * (self.chain / 2 if self._two_levels() else 1)
+        return self.split(cuts, terms / (cuts.turns * cuts.tile.prod(0)))
+
+    def _two_levels(self) -> bool:
+        return self.chain == FLOAT_CHAIN
+
+    def _tiles(self) -> Cuts:
+        cuts = self.tiles(self.filter_choices(), (1, 2, 3, 4))
+        boxes = np.ceil(self.taps / cuts.box)
+        cuts.taps, cuts.boxes = boxes * cuts.box, boxes.prod(0)
+        cuts = cuts.where((cuts.boxes <= MOST_OWNERS) & (cuts.tile.prod(0) <= FLOAT_CHAIN))
+        tile, two_levels = cuts.tile.prod(0), self._two_levels()
+        cuts.chain = np.floor(FLOAT_CHAIN / tile) * two_levels
+
+        sums = cuts.thread_filters * cuts.box.prod(0)
+        held = self.reused(cuts.tile, np.ceil(cuts.box / self.stride)) * cuts.tile[2] * cuts.thread_filters
+        registers = self.words * ((1 + two_levels) * sums + cuts.row_cells + np.maximum(held, 4)) + 32
+        loads = cuts.window_loads + cuts.thread_filters * tile / self.vector
+        flushes = 1.5 * sums * self.words / np.maximum(cuts.chain, 1) * two_levels
+        cuts.cycles = cuts.products * self.product_cycles + 1.3 * loads + flushes + PER_TILE
+        return self.promising(cuts, registers, 4 * loads, cuts.boxes)
+
+    def work(self, cuts: Cuts) -> cost.Work:
+        turns = cuts.turns / cuts.boxes  # each thread takes one box
+        closing = 8 * self.words * cuts.thread_filters * cuts.box.prod(0)
+        wavefronts = turns * cuts.wavefronts * self.conflicts(cuts)
+        return self.gradient_work(cuts, turns * cuts.cycles, wavefronts, closing)
+
+    def candidate(self, cut: Cuts, seconds: float) -> Candidate:
+        x, y = self.layouts(cut)
+        octets = cut.threads // OCTET * (cut.thread_filters * math.prod(cut.box) | 1)
+        shared = max(x.bytes + y.bytes, octets * self.value.itemsize)
+        params = [*self.tile_counts(cut), *small_divisor(cut.sharers), *small_divisor(cut.lanes)]
+        launches = self.launches(cut, (x, y), shared, self.constants(cut, cut.chain), params)
+        return Candidate("direct", self.describe(cut), seconds, *launches)

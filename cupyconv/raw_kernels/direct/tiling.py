@@ -1,0 +1,284 @@
+"""What the direct methods share: the planner's side of window.cuh and tiling.cuh.
+
+Every method's cuts have these columns: `tile` and `taps` (three each; a weight gradient's stencil
+rounds its taps up to whole boxes), `counts` (tiles of a patch along the batch and the three axes),
+the `groups`, `filters` and `channels` of a patch, `threads`, `registers` and `splits`.
+"""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from cupyconv.candidate import SCRATCH, Candidate, Card, Launch
+from cupyconv.lowering import Correlation, View, sum_type
+from cupyconv.raw_kernels import finish, parameters
+from cupyconv.raw_kernels.direct import cost
+from cupyconv.raw_kernels.direct.patch import CHANNEL, DEPTH, GROUP, UNIT, WIDTH, Layout, Operand, small_divisor
+from cupyconv.raw_kernels.direct.search import POWERS, SHAPES, Cuts, Many, balanced, rounded_up, up_to
+from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
+
+MOST_THREADS = 256
+MOST_SCRATCH = 64 << 20
+SHAPES_KEPT = 2  # for each tile, and each number of tiles in a patch
+
+
+class Method(abc.ABC):
+    source: ClassVar[tuple[str, str]]
+
+    @staticmethod
+    @abc.abstractmethod
+    def takes(c: Correlation, card: Card) -> bool: ...
+
+    @abc.abstractmethod
+    def cuts(self) -> Cuts: ...
+
+    @abc.abstractmethod
+    def work(self, cuts: Cuts) -> cost.Work: ...
+
+    @abc.abstractmethod
+    def candidate(self, cut: Cuts, seconds: float) -> Candidate: ...
+
+    def __init__(self, c: Correlation, card: Card, cell: np.dtype[Any] | None = None) -> None:
+        """`cell` is the type that the patch of x holds, if not that of the sums."""
+        self.card, self.value = card, sum_type(c.dtype)
+        self.cell = self.value if cell is None else cell
+        self.route = finish.Route(c, 0, (), ())
+        if not c.weight_gradient:
+            self.route = finish.route(c, card, 1, SCRATCH)
+        self.c = c = self.route.correlation
+        self.most_shared = card.shared_per_multiprocessor - 1024
+
+        # Cells that no output reads stay out, so that a NaN there meets no overhanging tile.
+        reach = [((a.outputs - 1) * a.stride + (a.taps - 1) * a.dilation - a.before) + 1 for a in c.axes]
+        trimmed = c.weight_gradient and not c.extends
+        inputs = [min(a.inputs, max(r, 0)) if trimmed else a.inputs for a, r in zip(c.axes, reach, strict=True)]
+        outputs = [a.outputs for a in c.axes]
+        used = [(n, a.outputs, a.taps, a.before, a.up) != (1, 1, 1, 0, 1) for n, a in zip(inputs, c.axes, strict=True)]
+        self.x = Operand(c.x, [c.batch, c.groups, c.channels, *inputs], [a.x_stride for a in c.axes], self.cell.itemsize, used)
+        self.y = Operand(c.y, [c.batch, c.groups, c.filters, *outputs], [a.y_stride for a in c.axes], self.value.itemsize, used)
+
+        self.leads = [a.before // a.up for a in c.axes]
+        if self.x.fastest == WIDTH:
+            self.leads[2] = rounded_up(self.leads[2], self.x.vector)
+        self.lines = [
+            (a.taps, a.stride, a.dilation, a.up, lead * a.up - a.before)
+            for a, lead in zip(c.axes, self.leads, strict=True)
+        ]
+        self.taps, self.stride, self.dilation, self.up, self.phase = np.array(self.lines, float).T[..., None]
+        self.positions = np.array([c.batch, *outputs], float)[:, None]
+
+    def candidates(self, count: int) -> list[Candidate]:
+        cuts = self.cuts()
+        if not len(cuts):
+            return []
+        work = self.work(cuts)
+        seconds = np.where(work.blocks * work.threads < 2**38, cost.seconds(self.card, work), np.inf)
+        best = np.argsort(seconds, kind="stable")[:count].tolist()
+        found = [self.candidate(cuts.one(i), seconds.item(i)) for i in best if seconds[i] < np.inf]
+        return [f for f in found if all(s.shared_bytes <= self.most_shared for s in f.launches if isinstance(s, Launch))]
+
+    def spans(self, outputs: Many, taps: Many) -> Many:
+        """The cells of x, along each axis, that so many outputs and taps reach."""
+        reach = (outputs - 1) * self.stride + (taps - 1) * self.dilation + self.phase
+        cells: Many = np.maximum(np.floor(reach / self.up), 0) + 1
+        return cells
+
+    def overhang(self, tile: Many) -> Many:
+        """The outputs of whole tiles, for each real one."""
+        outputs = self.positions[1:]
+        ratio: Many = (np.ceil(outputs / tile) * tile / outputs).prod(0)
+        return ratio
+
+    def patches(self, cuts: Cuts) -> tuple[Many, Many]:
+        """The cells of the patches of x and of y, along each dimension."""
+        counts, tile, taps = (np.reshape(c, (len(c), -1)) for c in (cuts.counts, cuts.tile, cuts.taps))
+        outputs = counts[1:] * tile
+        x = np.vstack([counts[0], cuts.groups, cuts.channels, self.spans(outputs, taps)])
+        if self.x.fastest == WIDTH:
+            x[WIDTH] = rounded_up(x[WIDTH], self.x.vector)
+        return x, np.vstack([counts[0], cuts.groups, cuts.filters, outputs])
+
+    def shaped(self, tiles: Cuts, least: int, most: int, balance: bool) -> Cuts:
+        """Give each tile its best patches of `least` to `most` tiles, in powers of two.
+
+        `tiles.cycles` is what a warp spends on 32 tiles of one channel. If `balance`, the counts
+        then shrink as far as they can without needing more patches.
+        """
+        needed = np.ceil(self.positions / np.vstack([np.ones(len(tiles)), tiles.tile]))
+        sizes = SHAPES.counts.prod(0)
+        useful = (SHAPES.counts < 2 * needed.max(1, keepdims=True, initial=0)).all(0)
+        shapes = SHAPES.where(useful & (sizes >= least) & (sizes <= most))
+        chosen, shape = np.nonzero((shapes.counts[:, None] < 2 * needed[..., None]).all(0))
+        needed, counts = needed[:, chosen], shapes.counts[:, shape]
+        kind = chosen * 2 * most + counts.prod(0)
+        patches = np.ceil(needed / counts)
+        if balance:
+            counts = np.ceil(needed / patches)
+
+        outputs = counts[1:] * tiles.tile[:, chosen]
+        spans = self.spans(outputs, tiles.taps[:, chosen])
+        row = 24  # costs about as much as so many cells
+        moved = spans[0] * spans[1] * (spans[2] + row)
+        moved += outputs[0] * outputs[1] * (outputs[2] + row) * (self.c.filters / self.c.channels)
+        estimate = patches.prod(0) * (3 * counts[0] * moved + counts.prod(0) * tiles.cycles[chosen])
+        for operand, step in ((self.x, outputs[2] * self.stride[2] / self.up[2]), (self.y, outputs[2])):
+            if operand.fastest == WIDTH:
+                estimate[step % operand.vector != 0] = np.inf
+        kept = Cuts(chosen=chosen, counts=counts).where(estimate < np.inf)
+        kept = kept.best(SHAPES_KEPT, estimate[estimate < np.inf], kind[estimate < np.inf])
+        cuts = tiles.at(kept.chosen)
+        cuts.counts = kept.counts
+        return cuts
+
+    def group_choices(self, most: int) -> list[int]:
+        """A patch takes several groups where they are neighbours in memory, or samples are few."""
+        interleaved = self.x.fastest != WIDTH or self.y.fastest != WIDTH
+        small = self.positions.prod() < 2**14
+        return up_to(min(self.c.groups, most), POWERS) if interleaved or small else [1]
+
+    def chunk(self, most: Any) -> Many:
+        """The channels of a patch, if `most` fit: whole vectors where they are neighbours."""
+        unit = self.x.vector if self.x.fastest == CHANNEL else 1
+        units = balanced(self.c.channels / unit, np.maximum(np.floor(most / unit), 1))
+        channels: Many = units * unit
+        return channels
+
+    def fits(self, cuts: Cuts) -> Cuts:
+        """Those whose `shared` bytes, which are rough, leave room."""
+        room = cost.resident(self.card, cuts.threads, cuts.registers, 1.1 * cuts.shared) >= 1
+        return cuts.where(room)
+
+    def counts_of(self, cells: Many, operand: Operand) -> Many:
+        """How many patches of these cells cover an array, along each dimension."""
+        counts: Many = np.ceil(np.array(operand.sizes)[:, None] / cells)
+        return counts
+
+    def correlation_work(
+        self, cuts: Cuts, cycles: Many, wavefronts: Many, instructions: Many, other_seconds: Any = 0
+    ) -> cost.Work:
+        x, y = self.patches(cuts)
+        chunks = np.ceil(self.c.channels / cuts.channels)
+        stores = self.y.moves(y, cuts.threads, copies=False)
+        moves = self._loads(self.x, x, cuts).times(chunks).plus(stores._replace(waits=0 * chunks))
+        blocks = self.counts_of(y, self.y).prod(0)
+        resident = cost.resident(self.card, cuts.threads, cuts.registers, cuts.shared)
+        other_seconds += finish.seconds(self.c, 1)
+        return cost.Work(blocks, cuts.threads, resident, chunks, cycles, wavefronts, instructions, moves, self._bytes(), other_seconds)
+
+    def split(self, cuts: Cuts, most_patches: Many) -> Cuts:
+        """Share a weight gradient's patches among blocks; each may sum `most_patches` accurately."""
+        counts = self.counts_of(self.patches(cuts)[1], self.y)
+        owners = counts[GROUP] * counts[CHANNEL] * np.ceil(self.c.channels / cuts.channels)
+        patches = counts[0] * counts[DEPTH:].prod(0)
+        room = self.card.multiprocessors * cost.resident(self.card, cuts.threads, cuts.registers, cuts.shared)
+        swapped = self.c.swapped()
+        affordable = min(finish.most_splits(swapped), max(MOST_SCRATCH // finish.bytes_per_split(swapped), 1))
+        # A few waves of blocks may fill the card better than one, but each block has to finish up.
+        fewest = np.ceil(patches / np.maximum(np.floor(most_patches), 1))
+        waves = np.ceil(fewest * owners / room) + np.arange(4)[:, None]
+        each = np.ceil(patches / np.clip(np.floor(waves * room / owners), 1, affordable))
+        splits = np.ceil(patches / each)
+        choice = (np.ceil(splits * owners / room) * (each + 1)).argmin(0), np.arange(len(cuts))
+        cuts.splits, cuts.stages, cuts.blocks = splits[choice], each[choice], splits[choice] * owners
+        return cuts.where((cuts.stages <= most_patches) & (patches < 2**30))
+
+    def gradient_work(self, cuts: Cuts, cycles: Many, wavefronts: Many, instructions: Many) -> cost.Work:
+        """`cycles` and `wavefronts` are for one patch."""
+        x, y = self.patches(cuts)
+        stages = cuts.stages
+        moves = self._loads(self.x, x, cuts).plus(self._loads(self.y, y, cuts)).times(stages)
+        weights = cuts.groups * cuts.filters * cuts.channels * self.c.taps
+        instructions = instructions + 80 * np.ceil(weights / cuts.threads)
+        resident = cost.resident(self.card, cuts.threads, cuts.registers, cuts.shared)
+        closing = finish.seconds(self.c.swapped(), cuts.splits)
+        return cost.Work(cuts.blocks, cuts.threads, resident, stages, stages * cycles, stages * wavefronts, instructions, moves, self._bytes(), closing)
+
+    def _loads(self, operand: Operand, cells: Many, cuts: Cuts) -> cost.Moves:
+        held = self.cell if operand is self.x else self.value
+        copies = operand.view.dtype == held and operand.vector * held.itemsize >= 4
+        return operand.moves(cells, cuts.threads, copies and self.card.arch >= 80)
+
+    def _bytes(self) -> int:
+        return sum(math.prod(o.sizes) * o.view.dtype.itemsize for o in (self.x, self.y))
+
+    def cells(self, cut: Cuts) -> list[list[int]]:
+        return [cells[:, 0].astype(int).tolist() for cells in self.patches(cut)]
+
+    def rough_bytes(self, cuts: Cuts) -> tuple[Many, Many, Many]:
+        """Of the patches of x and y, and of both their tables."""
+        x, y = self.patches(cuts)
+        return self.x.rough_bytes(x), self.y.rough_bytes(y), UNIT * (self.x.rows(x) + self.y.rows(y))
+
+    def window_constants(self, tile: Sequence[int], box: Sequence[int]) -> Constants:
+        names = ("DEPTH_LINE", "HEIGHT_LINE", "WIDTH_LINE")
+        lines = zip(names, self.lines, tile, box, strict=True)
+        constants: Constants = {n: ",".join(map(str, (*line, t, b))) for n, line, t, b in lines}
+        return constants | {"CELL_TYPE": parameters.c_type(self.cell)}
+
+    def launches(
+        self,
+        cut: Cuts,
+        layouts: Sequence[Layout],
+        shared_bytes: int,
+        constants: Constants,
+        params: list[int],
+        w: tuple[View, Sequence[int]] | None = None,
+    ) -> tuple[tuple[Launch, ...], tuple[int, ...]]:
+        """The kernel and any that closes its sums, and the scratch of that.
+
+        The patch of x starts shared memory. That of y follows in a weight gradient, and otherwise
+        takes its place. `shared_bytes` are all but the tables, and `params` follow the `Tiling`.
+        `w` replaces the filters and the strides of their taps.
+        """
+        c, route, (x, y) = self.c, self.route, layouts
+        if c.weight_gradient:
+            route = finish.route(c.swapped(), self.card, cut.splits, SCRATCH)
+            c = route.correlation.swapped()
+        filters, tap_strides = w or (c.w, [a.w_stride for a in c.axes])
+        x_table = rounded_up(shared_bytes, UNIT)
+        y_table = x_table + UNIT * self.x.rows(x.cells)
+        steps = [n * a.stride // a.up for n, a in zip(y.cells[DEPTH:], c.axes, strict=True)]
+        counts = list(map(ceil_div, self.y.sizes, y.cells))
+        chunks, patches = ceil_div(c.channels, cut.channels), counts[0] * math.prod(counts[DEPTH:])
+        splits = cut.splits if c.weight_gradient else 1
+
+        firsts = [0, 0, 0, *(-lead for lead in self.leads)]
+        head = self.x.parameters(x, firsts, [*x.cells[:DEPTH], *steps], [0, x_table], cut.threads)
+        places = [x.bytes if c.weight_gradient else 0, y_table]
+        head += self.y.parameters(y, [0] * 6, list(y.cells), places, cut.threads)
+        for count in (*counts, chunks):
+            head += divisor(count)
+        for count in (cut.channels, cut.groups, cut.filters):
+            head += small_divisor(count)
+        head += [cut.threads, patches, splits, route.split_stride, *parameters.edges(c)]
+        head += [*parameters.view(filters), *tap_strides, *parameters.view(c.bias)]
+        constants = constants | {
+            "WEIGHT_GRADIENT": c.weight_gradient,
+            "EXTENDED": c.extends,
+            "FILLED": c.fill != 0,
+            "INPUT_PATCH": self.x.constants(x),
+            "OUTPUT_PATCH": self.y.constants(y),
+            "THREAD_BOUND": 128 * (512 // cut.registers),
+        }
+        blocks = counts[GROUP] * counts[CHANNEL] * (chunks * splits if c.weight_gradient else patches)
+        arrays = (c.x, c.y, c.bias, c.w) if c.weight_gradient else (c.x, filters, c.bias, c.y)
+        numbers = parameters.Numbers(c.dtype, max(c.reach, c.groups, c.filters, *(s + n for s, n in zip(self.x.sizes, x.cells, strict=True))))
+        total = y_table + UNIT * self.y.rows(y.cells)
+        launch = parameters.launch(
+            self.source, self.card, numbers, arrays, constants, head + params, blocks, cut.threads, total, self.most_shared
+        )
+        return (launch, *route.launches), route.scratch
+
+    def explain(self, cut: Cuts) -> str:
+        """What a block takes."""
+        outputs = [cut.counts[0], *(n * t for n, t in zip(cut.counts[1:], cut.tile, strict=True))]
+        parts = [f"{'x'.join(map(str, outputs))} positions"]
+        for count, name in ((cut.groups, "groups"), (cut.filters, "filters"), (cut.channels, "channels")):
+            parts += [f"{count} {name}"] * (count > 1)
+        split = f"; sum split {cut.splits} ways" if self.c.weight_gradient and cut.splits > 1 else ""
+        return f"{', '.join(parts)} at a time{split}"
