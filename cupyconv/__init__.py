@@ -1,6 +1,6 @@
 """Convolution, transposed convolution and pooling, with their gradients, for CuPy arrays."""
 
-from cupyconv import dnn, theano
+from cupyconv import dnn, ndimage, signal, theano
 from cupyconv.comparison import Comparison
 from cupyconv.ops import (
     clear_caches,
@@ -25,9 +25,11 @@ __all__ = [
     "conv_grad_weight",
     "conv_transpose",
     "dnn",
+    "ndimage",
     "plan",
     "pool",
     "pool_grad",
+    "signal",
     "theano",
 ]
 __version__ = "0.2.0"

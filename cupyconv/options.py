@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import enum
+import math
 import operator
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import numpy as np
 PADDINGS = ("valid", "same", "half", "full", "causal")
 BOUNDARIES = ("constant", "reflect", "symmetric", "edge", "wrap")
 ALGOS = ("auto", "gemm", "direct", "fft", "cudnn")
+OWN_KERNELS = ("direct", "gemm")  # the engines that compute the plain sum
 PRECISIONS = ("full", "tf32")
 POOL_ALGOS = ("auto", "direct", "cudnn")
 POOL_MODES = ("max", "sum", "average_inc_pad", "average_exc_pad")
@@ -55,7 +57,7 @@ class Order(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Recipe:
-    """What an adapter passes as `algo`: "auto", with details that the public options lack.
+    """What an adapter passes as `algo`: a choice of engines, and details that the options lack.
 
     All but `engines` are for `conv` alone.
     """
@@ -102,12 +104,14 @@ class PoolSettings:
 
 def freeze(value: Any) -> Any:
     """Turn lists and arrays into tuples, so that they can key a cache."""
-    if type(value) is int:
+    if type(value) in (int, str) or value is None:
         return value
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, (list, tuple, range)):
         return tuple(map(freeze, value))
+    if isinstance(value, float):
+        return value if value == value else math.nan  # the one NaN, which finds itself in a cache
     return value if isinstance(value, Hashable) else repr(value)  # which every check will refuse
 
 
@@ -120,7 +124,7 @@ def check(options: Mapping[str, Any], rank: int) -> Settings:
         raise TypeError(f"there is no option {name!r}. {remedy}")
     limit, algo = options.get("workspace_limit"), options.get("algo", "auto")
     if isinstance(algo, Recipe):
-        algo, recipe = "auto", algo
+        algo, recipe = "auto" if len(algo.engines) > 1 else algo.engines[0], algo
     else:
         algo = choice("algo", algo, ALGOS)
         recipe = Recipe() if algo == "auto" else Recipe((algo,))

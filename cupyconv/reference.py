@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from cupyconv.options import Order
 from cupyconv.problem import Problem, axis_order
 
 Index: TypeAlias = tuple[Any, ...]
@@ -29,7 +30,7 @@ def compute(
     beta: complex,
 ) -> None:
     """Set `out` to `alpha * (result + bias) + beta * out`."""
-    wide = wide_type(out.dtype)
+    wide = wide_type(problem.dtype)
     arrays = {
         role: array.transpose(axis_order(role, problem.settings))
         for role, array in zip(problem.operation.roles, (first, second, out), strict=True)
@@ -40,6 +41,9 @@ def compute(
         for role in ("x", "w", "y")
     )
     with np.errstate(invalid="ignore", over="ignore"):
+        if problem.settings.recipe.order:
+            target[...] = _as_ndimage(problem, x, w, out.dtype)
+            return
         if x.size and w.size and y.size:
             _accumulate(problem, x, w, y)
         result = {"x": x, "w": w, "y": y}[problem.unknown]
@@ -55,7 +59,7 @@ def wide_type(dtype: np.dtype[Any]) -> Any:
 
 def blend(result: NDArray[Any], out: NDArray[Any], alpha: complex, beta: complex) -> None:
     """Set `out` to `alpha * result + beta * out`, using up `result`."""
-    if out.dtype.kind in "iu":
+    if result.dtype.kind in "iu":
         alpha, beta = int(alpha.real) % 2**64, int(beta.real) % 2**64
     if alpha != 1:
         result *= alpha
@@ -64,12 +68,34 @@ def blend(result: NDArray[Any], out: NDArray[Any], alpha: complex, beta: complex
     out[...] = result
 
 
+def _correlands(
+    problem: Problem, x: NDArray[Any], w: NDArray[Any]
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The padded x, and the filters that correlate it."""
+    settings, recipe = problem.settings, problem.settings.recipe
+    if settings.flip:
+        w = np.flip(w, tuple(range(2, 2 + problem.rank)))
+    fill = {"constant_values": np.array(recipe.fill).astype(x.dtype)} if recipe.fill else {}
+    padded = _pad(x, ((0, 0), (0, 0), *problem.padding), settings.boundary, **fill)
+    return padded, w.conj() if recipe.conjugate else w
+
+
+def _as_ndimage(problem: Problem, x: NDArray[Any], w: NDArray[Any], dtype: np.dtype[Any]) -> Any:
+    """One image and one filter, rounded and cast as scipy.ndimage does."""
+    import scipy.ndimage
+
+    padded, w = _correlands(problem, x, w)
+    if problem.settings.recipe.order == Order.NDIMAGE:
+        whole = scipy.ndimage.correlate(padded, w, dtype, "constant")
+    else:
+        whole = scipy.ndimage.correlate1d(padded, w.ravel(), np.argmax(w.shape), dtype, "constant")
+    return whole[tuple(slice(k // 2, k // 2 + n) for k, n in zip(w.shape, x.shape, strict=True))]
+
+
 def _accumulate(problem: Problem, x: NDArray[Any], w: NDArray[Any], y: NDArray[Any]) -> None:
     """Add to whichever of the three arrays is the unknown."""
-    settings, rank = problem.settings, problem.rank
-    if settings.flip:
-        w = np.flip(w, tuple(range(2, 2 + rank)))
-    padded = _pad(x, ((0, 0), (0, 0), *problem.padding), settings.boundary)
+    settings = problem.settings
+    padded, w = _correlands(problem, x, w)
     groups = [np.split(a, settings.groups, axis) for a, axis in ((padded, 1), (w, 0), (y, 1))]
     add = {"y": _add_output, "x": _add_input_gradient, "w": _add_weight_gradient}[problem.unknown]
     allow_fft = settings.algo == "auto" and "fft" in settings.recipe.engines

@@ -61,6 +61,27 @@ def adopt(array: Any, writable: bool = False) -> Any:
     return np.asarray(array)
 
 
+def adopt_together(first: Any, second: Any) -> tuple[Any, Any]:
+    """Adopt two operands. A list or a number joins the other on its GPU; an array never moves."""
+    if type(first) is type(second) is device_array:
+        return first, second
+    a, b = adopt(first), adopt(second)
+    if is_on_device(a) and not hasattr(second, "__dlpack__"):
+        b = upload(b, a)
+    elif is_on_device(b) and not hasattr(first, "__dlpack__"):
+        a = upload(a, b)
+    return a, b
+
+
+def is_on_device(array: Any) -> bool:
+    return type(array) is not np.ndarray
+
+
+def upload(array: Any, beside: Any) -> Any:
+    with beside.device:
+        return cupy.asarray(array)
+
+
 def signature(array: Any) -> tuple[Any, ...]:
     """The fields of `problem.Array`, as a plain tuple because every call builds these."""
     if type(array) is np.ndarray:
@@ -159,7 +180,7 @@ def call(job: Job, device: int, arrays: tuple[Any, ...]) -> None:
     if _is_capturing():
         _captured.add(built)
     with lock:
-        built.run([array.data.ptr for array in arrays])
+        built.run(list(map(address, arrays)))
 
 
 def forget() -> None:
@@ -168,7 +189,7 @@ def forget() -> None:
 
 
 def to_host(array: Any) -> Any:
-    return array if type(array) is np.ndarray else array.get()
+    return array.get() if is_on_device(array) else array
 
 
 def seconds(work: Callable[[], object], repeats: int = 5) -> float:

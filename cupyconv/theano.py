@@ -23,7 +23,7 @@ from cupyconv.options import Recipe, PerAxis
 from cupyconv.planner import execute
 from cupyconv.shapes import axis_rules
 
-OWN_KERNELS = Recipe(("direct", "gemm"))
+OWN_KERNELS = Recipe(options.OWN_KERNELS)
 PRECISIONS = ("as_input_f32", "as_input", "float16", "float32", "float64")
 POOL_MODES = {"max_deterministic": "max", "average": "average_inc_pad"}
 

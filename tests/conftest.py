@@ -9,6 +9,7 @@ import pytest
 import cupyconv as cc
 from cupyconv import planner, runtime
 from cupyconv.libraries import cudnn
+from cupyconv.raw_kernels import general
 
 import host
 
@@ -73,6 +74,15 @@ def pretend_card(device, monkeypatch):
 
     yield pretend
     cc.clear_caches()
+
+
+@pytest.fixture
+def tuned_device(device, pretend_card, monkeypatch):
+    """The device, with the general kernel ruled too slow for whatever another can take."""
+    plain = general.candidate
+    monkeypatch.setattr(general, "candidate", lambda *args: plain(*args)._replace(seconds=1e9))
+    pretend_card(multiprocessors=2)
+    return device
 
 
 @pytest.fixture

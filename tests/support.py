@@ -79,6 +79,7 @@ def skip_complex_on_cudnn(algo, *dtypes):
 def assert_close(result, wanted, tolerance=None, per_sample=True):
     """Integers exactly; floats by the contract's relative L2 error. A stray NaN fails."""
     assert result.shape == wanted.shape
+    result, wanted = np.atleast_1d(result, wanted)
     if result.dtype.kind in "iu":
         np.testing.assert_array_equal(result, wanted)
         return
@@ -148,3 +149,24 @@ def channels_last_view(device, array):
     """The same values and shape on the device, with the channels fastest in memory."""
     rank = array.ndim - 2
     return device.put(np.moveaxis(array, 1, -1)).transpose(0, rank + 1, *range(1, rank + 1))
+
+
+def assert_like_scipy(device, ours, theirs, arrays, *args, **options):
+    """On the device and on NumPy arrays: SciPy's shape, type and values, or its kind of error."""
+    placed = [arrays, [device.put(array).reshape(array.shape) for array in arrays]]
+    try:
+        wanted = np.asarray(theirs(*arrays, *args, **options))
+    except (ValueError, TypeError, IndexError, RuntimeError) as error:
+        for operands in placed:
+            with pytest.raises(type(error)):
+                ours(*operands, *args, **options)
+        return
+    results = [ours(*operands, *args, **options) for operands in placed]
+    for result in (np.asarray(results[0]), device.get(results[1])):
+        assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
+        if wanted.dtype.kind in "iub":
+            np.testing.assert_array_equal(result, wanted)
+        else:
+            # SciPy's own result is only as exact as its narrowest operand.
+            inexact = [a.dtype.name for a in (*arrays, wanted) if a.dtype.kind in "fc"]
+            assert_close(result, widen(wanted), max(map(TOLERANCE.get, inexact)), per_sample=False)

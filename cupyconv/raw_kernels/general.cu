@@ -41,15 +41,15 @@ DEVICE Value input_at(const Params& p, const X* x, bool outside) {
 }
 
 template <class T>
-DEVICE void add_term(Job& job, T input, const W* w) {
+DEVICE void add_term(AccurateSum<T>& sum, T input, const W* w) {
   T weight = conjugate_if<CONJUGATE_W>(convert<T>(*w));
-  if constexpr (ORDER == NDIMAGE) add_in_order(job.sum.total, input, kept(weight));
-  else job.sum.add(input * weight);
+  if constexpr (ORDER == NDIMAGE) add_in_order(sum.total, input, kept(weight));
+  else sum.add(input * weight);
 }
 
 // The whole sum of a filter that spans LINE_AXIS alone. x is at the output's place on other axes.
 template <class T>
-DEVICE T add_line(const Params& p, const Job& job, const X* x, const W* w) {
+DEVICE void add_line(AccurateSum<T>& sum, const Params& p, const Job& job, const X* x, const W* w) {
   const Axis& axis = p.level[LINE_AXIS].axis;
   auto weight = [&](Index tap) { return convert<T>(w[tap * axis.w_stride]); };
   auto input = [&](Index tap) {
@@ -57,24 +57,24 @@ DEVICE T add_line(const Params& p, const Job& job, const X* x, const W* w) {
     if (EXTENDED) cell = source_of(p.edges.boundary, axis.inputs, cell);
     return input_at(p, x + cell * axis.x_stride, !within(cell, axis.inputs));
   };
-  return line_sum<1>(Index(axis.taps), symmetry_of(Index(axis.taps), weight), weight, input);
+  sum.total = line_sum<1>(Index(axis.taps), symmetry_of(Index(axis.taps), weight), weight, input);
 }
 
 // CHANNEL_UNROLL is 0 where there is one channel, and so no loop over them.
 template <int A>
 DEVICE void add_terms(const Params& p, Job& job, const X* x, const W* w, bool outside = false) {
   if constexpr (ORDER == NDIMAGE_1D && A == RANK) {
-    job.sum.total = add_line<Value>(p, job, x, w);
+    add_line(job.sum, p, job, x, w);
   } else if constexpr (ORDER == NDIMAGE_1D && A == LINE_AXIS) {
     add_terms<A + 1>(p, job, x, w);
   } else if constexpr (A == RANK && CHANNEL_UNROLL == 0) {
-    add_term(job, input_at(p, x, outside), w);
+    add_term(job.sum, input_at(p, x, outside), w);
   } else if constexpr (A == RANK) {
     int step = 1 << p.channel_worker_bits;
     x = advance(x, p.x.channel, job.first_channel), w = advance(w, p.w.channel, job.first_channel);
 #pragma unroll(CHANNEL_UNROLL ? CHANNEL_UNROLL : 1)
     for (Index c = job.first_channel; c < p.channels; c += step) {
-      add_term(job, input_at(p, x, outside), w);
+      add_term(job.sum, input_at(p, x, outside), w);
       x = advance(x, p.x.channel, step), w = advance(w, p.w.channel, step);
     }
   } else {

@@ -89,6 +89,8 @@ DEVICE To convert(From value) {
   } else if constexpr (same<To, Bfloat>) {
     u32 bits = __float_as_uint(float(value));
     return {u16(value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+  } else if constexpr (same<From, Flag>) {
+    return To(value.set);
   } else if constexpr (same<To, Flag>) {
     return {is_float<From> ? u8(i64(value)) != 0 : value != 0};  // as SciPy casts
   } else if constexpr (is_float<From> && !is_float<To>) {

@@ -104,6 +104,7 @@ def replacements(card):
         "current_device": lambda: 0,
         "on_device": lambda device: contextlib.nullcontext(),
         "card": lambda device: card,
+        "upload": lambda array, beside: asarray(array),
         "empty": empty,
         "scratch": lambda size: empty(size, np.uint8, None, size),
         "load": load,
