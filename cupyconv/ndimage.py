@@ -110,9 +110,13 @@ def _run(input: Any, weights: Any, output: Any, request: _Request) -> Any:
     if output is not None and not isinstance(output, (type, np.dtype, str)):
         out = runtime.adopt(output, writable=True)
         if out.shape != input.shape:
-            raise RuntimeError(f"output must have the input's shape {input.shape}, not {out.shape}.")
+            raise RuntimeError(
+                f"output must have the input's shape {input.shape}, not {out.shape}."
+            )
     dtype = _output_type(input.dtype, weights.dtype, output, out)
-    order, w_shape, settings = _form(input.shape, input.dtype, weights.shape, weights.dtype, dtype, request)
+    order, w_shape, settings = _form(
+        input.shape, input.dtype, weights.shape, weights.dtype, dtype, request
+    )
     if not input.size:
         return np.empty_like(input, dtype) if out is None else output
 
@@ -157,7 +161,9 @@ def _form(
     for axis, k, origin in zip(axes, taps, map(operator.index, origins), strict=True):
         pads = k // 2 + origin, (k - 1) // 2 - origin
         if min(pads) < 0:
-            raise ValueError(f"origin={origin} must be from {-(k // 2)} to {(k - 1) // 2} for {k} taps.")
+            raise ValueError(
+                f"origin={origin} must be from {-(k // 2)} to {(k - 1) // 2} for {k} taps."
+            )
         sizes[axis], padding[axis] = k, pads[::-1] if request.flips else pads
     if request.mode not in BOUNDARIES:
         raise RuntimeError(f"mode must be one of {', '.join(BOUNDARIES)}, not {request.mode!r}.")

@@ -165,7 +165,9 @@ def _form(
     if request.mode == "valid":
         boundary, fill = "constant", 0
     commutes = boundary == "constant" and fill == 0
-    swapped = commutes and math.prod(second[a] for a in summed) > math.prod(first[a] for a in summed)
+    swapped = commutes and math.prod(second[a] for a in summed) > math.prod(
+        first[a] for a in summed
+    )
     inputs, taps = (second, first) if swapped else (first, second)
 
     axes = range(len(shape))
@@ -281,7 +283,9 @@ def _fill_value(fill: Any, dtype: np.dtype[Any]) -> Any:
     if value.size != 1 or value.dtype.kind not in "iubfc":
         raise ValueError(f"fillvalue must be one number, not {fill!r}.")
     if dtype.kind != "c" and value.imag.any():
-        raise ValueError(f"fillvalue={fill} is complex, but the result is {dtype}. Cast an operand.")
+        raise ValueError(
+            f"fillvalue={fill} is complex, but the result is {dtype}. Cast an operand."
+        )
     return (value if dtype.kind == "c" else value.real).astype(dtype).item()
 
 

@@ -19,7 +19,7 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from cupyconv import options, runtime
-from cupyconv.options import Recipe, PerAxis
+from cupyconv.options import PerAxis, Recipe
 from cupyconv.planner import execute
 from cupyconv.shapes import axis_rules
 

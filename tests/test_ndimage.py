@@ -27,12 +27,17 @@ def operands(shape, taps, dtypes=("f4", "f8")):
 
 
 def check(device, name, arrays, *args, **options):
-    assert_like_scipy(device, getattr(ndimage, name), getattr(scipy.ndimage, name), arrays, *args, **options)
+    assert_like_scipy(
+        device, getattr(ndimage, name), getattr(scipy.ndimage, name), arrays, *args, **options
+    )
 
 
 def terraces(shape):
     """An image of flat steps."""
-    return (sum(index // 9 * step for index, step in zip(np.indices(shape), (37, 11, 5), strict=False)) % 256).astype("u1")
+    return (
+        sum(index // 9 * step for index, step in zip(np.indices(shape), (37, 11, 5), strict=False))
+        % 256
+    ).astype("u1")
 
 
 @pytest.mark.parametrize("mode", MODES + ALIASES)
@@ -126,7 +131,9 @@ def test_output_arrays(device):
     x, w = operands((9, 14), (3, 3))
     wide = device.put(np.zeros((14, 18), "i2"))
     ndimage.correlate(device.put(100 * x), device.put(w), wide[::-1, ::2].T)
-    np.testing.assert_array_equal(device.get(wide)[::-1, ::2].T, scipy.ndimage.correlate(100 * x, w, "i2"))
+    np.testing.assert_array_equal(
+        device.get(wide)[::-1, ::2].T, scipy.ndimage.correlate(100 * x, w, "i2")
+    )
     assert not device.get(wide)[:, 1::2].any()
     with pytest.raises(RuntimeError, match="shape"):
         ndimage.convolve(a, [2], output=a[1:])
@@ -166,12 +173,20 @@ def test_edge_cases(device, name, shape, taps, options):
 
 @pytest.mark.parametrize("dtypes", [("c8", "c8"), ("f4", "c8"), ("f2", "f4")], ids=str)
 def test_complex_fill_needs_complex_input(device, dtypes):
-    check(device, "correlate", operands((9, 14), (3, 3), dtypes), mode="constant", cval=1 - 2j if dtypes[0] != "f2" else 0)
+    check(
+        device,
+        "correlate",
+        operands((9, 14), (3, 3), dtypes),
+        mode="constant",
+        cval=1 - 2j if dtypes[0] != "f2" else 0,
+    )
 
 
 def test_a_filter_far_larger_than_the_image_keeps_reflecting(device):
     x, w = operands((2, 3), (19, 27))
-    wanted = scipy.ndimage.correlate(np.pad(x, ((9, 9), (13, 13)), "symmetric"), w, "f8")[9:-9, 13:-13]
+    wanted = scipy.ndimage.correlate(np.pad(x, ((9, 9), (13, 13)), "symmetric"), w, "f8")[
+        9:-9, 13:-13
+    ]
     assert_close(device.get(ndimage.correlate(device.put(x), device.put(w))), wanted, 1e-5)
 
 

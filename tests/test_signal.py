@@ -44,7 +44,9 @@ def operands(shapes, dtypes=("f4", "f4")):
 
 
 def check(device, name, arrays, *args, **options):
-    assert_like_scipy(device, getattr(signal, name), getattr(scipy.signal, name), arrays, *args, **options)
+    assert_like_scipy(
+        device, getattr(signal, name), getattr(scipy.signal, name), arrays, *args, **options
+    )
 
 
 @pytest.mark.parametrize("shapes", SHAPES, ids=str)
@@ -74,7 +76,10 @@ def test_types(device, dtypes):
 def test_types_that_scipy_takes_in_one_axis_work_in_all(device, dtype):
     a, b = operands(((9, 20), (2, 2)), (dtype, dtype))
     check(device, "convolve", [a[0], b[0]], method="direct")
-    result, wanted = device.get(signal.convolve2d(device.put(a), device.put(b))), scipy.signal.convolve2d(a.astype("f8"), b)
+    result, wanted = (
+        device.get(signal.convolve2d(device.put(a), device.put(b))),
+        scipy.signal.convolve2d(a.astype("f8"), b),
+    )
     assert result.dtype == dtype
     if dtype == "?":
         np.testing.assert_array_equal(result, wanted > 0)
@@ -158,7 +163,10 @@ def test_a_nan_stays_local(device, method):
     a, b = operands(((1000,), (200,)))
     a[100] = np.nan
     for pair in ((a, b), (b, a)):
-        assert np.isnan(device.get(signal.convolve(*map(device.put, pair), method=method))).sum() == 200
+        assert (
+            np.isnan(device.get(signal.convolve(*map(device.put, pair), method=method))).sum()
+            == 200
+        )
 
 
 def test_correlate2d_conjugates_the_second_operand_even_if_it_is_larger(device):
@@ -176,7 +184,9 @@ def test_arrays_never_move_by_themselves(device):
 def test_the_method_follows_the_cost_in_any_rank_and_order(device):
     def method(first, second, dtype="f4"):
         one = device.put(np.ones(1, dtype))
-        return signal.choose_conv_method(*(np.broadcast_to(one, s, subok=True) for s in (first, second)), "full")
+        return signal.choose_conv_method(
+            *(np.broadcast_to(one, s, subok=True) for s in (first, second)), "full"
+        )
 
     assert method((2_000_000,), (10,)) == method((10,), (2_000_000,)) == "direct"
     assert method((2_000_000,), (50_000,)) == method((50_000,), (2_000_000,)) == "fft"

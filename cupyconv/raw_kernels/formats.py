@@ -38,7 +38,17 @@ class Format(NamedTuple):
 
 # Equal terms round the same way every time, so retire_steps is set for the worst case and not the
 # average: 64 register additions in float32, and 2048 truncations where 1e-3 is promised.
-SPLIT = Format("SplitFloat", "float32 as TF32 + 2 bfloat16", 8, 2, 12.6, 85, 512, short_chains=True, encode_instructions=3)
+SPLIT = Format(
+    "SplitFloat",
+    "float32 as TF32 + 2 bfloat16",
+    8,
+    2,
+    12.6,
+    85,
+    512,
+    short_chains=True,
+    encode_instructions=3,
+)
 TF32 = Format("OneWordFloat<true>", "TF32", 8, 1, 6.3, 50, 2048, encode_instructions=1)
 DOUBLE = Format("Double", "float64", 8, 2, 32.0, 50, 256, sum_bytes=8)
 HALF = Format("SixteenBit<Half>", "float16", 16, 1, 6.3, 75, 2048)

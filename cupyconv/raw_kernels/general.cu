@@ -90,7 +90,7 @@ DEVICE void add_terms(const Params& p, Job& job, const X* x, const W* w, bool ou
       const W* weights = advance(w, axis.w_stride, tap);
       if (UNSHARED == BY_INPUT) weights = advance(weights, level.position_stride, input);
       add_terms<A + 1>(p, job, advance(x, axis.x_stride, input), weights,
- FILLED && (outside || !within(input, axis.inputs)));
+                       FILLED && (outside || !within(input, axis.inputs)));
     }
   }
 }

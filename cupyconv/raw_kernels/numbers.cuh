@@ -154,8 +154,8 @@ struct AccurateSum<Complex<Real>> {
   DEVICE Complex<Real> value() const { return {re.value(), im.value()}; }
 };
 
-// Merges the values of `lanes` threads, SPACING apart, into the first of them. The whole block calls
-// it. The tree has a fixed order, so that the bits repeat.
+// Merges the values of `lanes` threads, SPACING apart, into the first of them. The whole block
+// calls it. The tree has a fixed order, so that the bits repeat.
 template <int BLOCK, int SPACING = 1, class T, class Merge>
 DEVICE T merge_lanes(T value, int lane, int lanes, Merge merge) {
   __shared__ T values[BLOCK];

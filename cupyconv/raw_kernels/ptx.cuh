@@ -25,19 +25,26 @@ DEVICE T& shared_at(int address) {
 template <int BYTES>
 DEVICE void load_words(int address, unsigned* to) {
   if constexpr (BYTES == 8)
-    asm volatile("ld.shared.v2.u32 {%0,%1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "r"(address) : "memory");
+    asm volatile("ld.shared.v2.u32 {%0,%1}, [%2];"
+                 : "=r"(to[0]), "=r"(to[1])
+                 : "r"(address)
+                 : "memory");
   else
     asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address)
+                 : "memory");
 }
 
 template <int BYTES>
 DEVICE void store_words(int address, const unsigned* from) {
   if constexpr (BYTES == 8)
-    asm volatile("st.shared.v2.u32 [%0], {%1,%2};" ::"r"(address), "r"(from[0]), "r"(from[1]) : "memory");
+    asm volatile("st.shared.v2.u32 [%0], {%1,%2};" ::"r"(address), "r"(from[0]), "r"(from[1])
+                 : "memory");
   else
     asm volatile("st.shared.v4.u32 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(from[0]), "r"(from[1]),
-                 "r"(from[2]), "r"(from[3]) : "memory");
+                 "r"(from[2]), "r"(from[3])
+                 : "memory");
 }
 
 // Hides how a value came about, so that the compiler keeps it and does not derive it again and
@@ -72,16 +79,18 @@ DEVICE void load_if(bool present, long long address, unsigned* to, unsigned long
 #undef LOAD_IF
 
 // Stores BYTES bytes from whole words, if `present`.
-#define STORE_IF(instruction, ...)                                               \
+#define STORE_IF(instruction, ...)                                              \
   asm volatile("{.reg .pred p; setp.ne.s32 p, %0, 0; @p st.global." instruction \
-               ";}" ::"r"(int(present)), "l"(address), __VA_ARGS__)
+               ";}" ::"r"(int(present)),                                        \
+               "l"(address), __VA_ARGS__)
 template <int BYTES>
 DEVICE void store_if(bool present, long long address, const unsigned* from) {
   if constexpr (BYTES == 1) STORE_IF("u8 [%1], %2", "r"(from[0]));
   else if constexpr (BYTES == 2) STORE_IF("u16 [%1], %2", "r"(from[0]));
   else if constexpr (BYTES == 4) STORE_IF("u32 [%1], %2", "r"(from[0]));
   else if constexpr (BYTES == 8) STORE_IF("v2.u32 [%1], {%2,%3}", "r"(from[0]), "r"(from[1]));
-  else STORE_IF("v4.u32 [%1], {%2,%3,%4,%5}", "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]));
+  else
+    STORE_IF("v4.u32 [%1], {%2,%3,%4,%5}", "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]));
 }
 #undef STORE_IF
 
@@ -131,9 +140,10 @@ DEVICE float subtract_unflushed(float a, float b) {
 
 // sm_80. Starts to copy 4, 8 or 16 bytes to shared memory, or zeros if they are not `present`.
 // wait_for_copies() ends the thread's copies.
-#define COPY_ASYNC(cache)                                                                    \
-  asm volatile("{.reg .pred p; setp.eq.s32 p, %3, 0; cp.async." cache                        \
-               ".shared.global [%0], [%1], %2, p;}" ::"r"(to), "l"(from), "n"(BYTES), "r"(int(present)) \
+#define COPY_ASYNC(cache)                                             \
+  asm volatile("{.reg .pred p; setp.eq.s32 p, %3, 0; cp.async." cache \
+               ".shared.global [%0], [%1], %2, p;}" ::"r"(to),        \
+               "l"(from), "n"(BYTES), "r"(int(present))               \
                : "memory")
 template <int BYTES = 16>
 DEVICE void copy_async(unsigned to, const void* from, bool present = true) {

@@ -71,7 +71,8 @@ static void run_fibre() {
 }
 
 static char* shared_unit(size_t address, int bytes = 16) {
-  if (address % bytes || address + bytes > size_t(shared_bytes)) fail("a bad shared-memory address");
+  if (address % bytes || address + bytes > size_t(shared_bytes))
+    fail("a bad shared-memory address");
   return shared + address;
 }
 
@@ -206,11 +207,17 @@ inline T& shared_at(int address) {
   return *reinterpret_cast<T*>(host::shared_unit(address, sizeof(T)));
 }
 template <int BYTES>
-static void load_words(int address, unsigned* to) { memcpy(to, host::shared_unit(address, BYTES), BYTES); }
+static void load_words(int address, unsigned* to) {
+  memcpy(to, host::shared_unit(address, BYTES), BYTES);
+}
 template <int BYTES>
-static void store_words(int address, const unsigned* from) { memcpy(host::shared_unit(address, BYTES), from, BYTES); }
+static void store_words(int address, const unsigned* from) {
+  memcpy(host::shared_unit(address, BYTES), from, BYTES);
+}
 template <class T>
-inline T opaque(T value) { return value; }
+inline T opaque(T value) {
+  return value;
+}
 template <int BYTES>
 static void load_if(bool present, long long address, unsigned* to, unsigned long long fill = 0) {
   for (int i = 0; 4 * i < BYTES; ++i) to[i] = present ? 0 : fill >> i % 2 * 32;

@@ -35,7 +35,7 @@ DEVICE int address_of_entry(const Mover& input, int group, u32 index, int chunk)
   if (index >= chunk * WINDOW) index = 0;
   Entry e(index % WINDOW);
   return input.address(0, group, index / WINDOW, Depths::cell(e.z), Heights::cell(e.y),
-                      Widths::cell(e.x));
+                       Widths::cell(e.x));
 }
 
 template <class Mover>

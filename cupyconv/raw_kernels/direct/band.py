@@ -50,7 +50,12 @@ class Band(Method):
         whole_words = cuts.tile[2] * self.stride[2] / self.up[2] % self.pair == 0
         cuts = cuts.where(whole_words & (np.ceil(cuts.filters * outputs / 16) == cuts.row_tiles))
         cuts.taps = np.repeat(self.taps, len(cuts), 1)
-        cuts.entries = np.floor((self.spans(cuts.tile, self.taps) - 1 - self._firsts()) / self._gaps(cuts.tile)) + 1
+        cuts.entries = (
+            np.floor(
+                (self.spans(cuts.tile, self.taps) - 1 - self._firsts()) / self._gaps(cuts.tile)
+            )
+            + 1
+        )
         cuts.window = np.maximum(cuts.entries, 0).prod(0)
         return cuts.where(cuts.window > 0)
 
@@ -63,7 +68,9 @@ class Band(Method):
         return np.where(self.cells_in_entry > 1, self.cells_in_entry, gaps)
 
     def sum_registers(self, cuts: Cuts, two_levels: Any) -> Many:
-        count: Many = 4 * cuts.row_tiles * cuts.column_tiles * (self.format.sum_bytes / 4 + two_levels)
+        count: Many = (
+            4 * cuts.row_tiles * cuts.column_tiles * (self.format.sum_bytes / 4 + two_levels)
+        )
         return count
 
     def step_cycles(self, cuts: Cuts, gathers: Many, others: Any, two_levels: Any) -> Many:
@@ -88,7 +95,9 @@ class Band(Method):
         """
         axis = self.c.axes[2]
         apart = cut.tile[2] * axis.stride // axis.up * self.cell.itemsize
-        bits = [(d, 1 << bit) for d in (3, 2, 1, 0) for bit in range(cut.counts[d].bit_length() - 1)]
+        bits = [
+            (d, 1 << bit) for d in (3, 2, 1, 0) for bit in range(cut.counts[d].bit_length() - 1)
+        ]
         near = [(d, size) for d, size in bits[:3] if d == 3 and 2 * size * apart <= UNIT * BANKS]
         order = near + sorted(bits[len(near) :], key=lambda bit: bit[0] == 3)
         lanes, rest = order[:3], [bit for bit in bits if bit not in order[:3]]
@@ -102,7 +111,9 @@ class Band(Method):
         return [tiles[0], 0, 0, *inputs], [tiles[0], 0, 0, *outputs]
 
     def entry_cells(self, cut: Cuts, entries: Any) -> list[Any]:
-        channel, *along = np.unravel_index(entries % (cut.channels * cut.window), (cut.channels, *cut.entries))
+        channel, *along = np.unravel_index(
+            entries % (cut.channels * cut.window), (cut.channels, *cut.entries)
+        )
         gaps = self._gaps(np.array(cut.tile)[:, None]).astype(int).ravel()
         return [0, 0, channel, *(i * gap for i, gap in zip(along, gaps, strict=True))]
 
@@ -134,7 +145,9 @@ class Band(Method):
         params = []
         for tiles, length in zip(spread, (8, MOST_WARPS, MOST_OCTETS), strict=True):
             cells = self.tile_cells(cut, tiles)
-            offsets = np.transpose([layout.offset(c) for layout, c in zip(layouts, cells, strict=True)])
+            offsets = np.transpose(
+                [layout.offset(c) for layout, c in zip(layouts, cells, strict=True)]
+            )
             params += offsets.ravel().tolist() + [0, 0] * (length - len(offsets))
         return params
 
@@ -148,7 +161,11 @@ class Band(Method):
 
     def describe(self, cut: Cuts) -> str:
         tile = "x".join(map(str, cut.tile))
-        how = "taps folded into a product" if math.prod(cut.tile) == 1 else f"banded product on tiles of {tile}"
+        how = (
+            "taps folded into a product"
+            if math.prod(cut.tile) == 1
+            else f"banded product on tiles of {tile}"
+        )
         return f"{how}, in {self.format.label}; {self.explain(cut)}"
 
 

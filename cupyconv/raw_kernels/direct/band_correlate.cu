@@ -8,7 +8,7 @@ struct Params {
   Tiling tiling;  // its w is the dense copy of the filters
   Tiles tiles;
   SmallDivisor tile_warps;  // groups come last
-  Count steps, entries;  // in a chunk; and where their offsets are in shared memory
+  Count steps, entries;     // in a chunk; and where their offsets are in shared memory
 };
 
 constexpr int SUMS = ROW_TILES * COLUMN_TILES * 4, STEP_UNITS = ROW_TILES * Format::PLANES * 32;
@@ -24,7 +24,8 @@ struct BandStep {
   }
 };
 
-DEVICE void take_step(const Params& p, Sum* sums, const BandStep& band, int corner, int table, int step) {
+DEVICE void take_step(const Params& p, Sum* sums, const BandStep& band, int corner, int table,
+                      int step) {
   auto entries = load_shared<Pack<int, 2>>(table + step * 32);
   int near = corner + entries.at[0], far = corner + entries.at[1];
 #pragma unroll
@@ -44,9 +45,11 @@ DEVICE Sum plain_sum(const Block& block, const X* x, const W* w, const Index (&a
   const Tiling& t = block.tiling;
   const Side* side = t.input.side;
   Output o(at[DEPTH] % Depth::TILE, at[HEIGHT] % Height::TILE, at[WIDTH] % Width::TILE);
-  Index corner[3] = {at[DEPTH] / Depth::TILE * Depth::STEP, at[HEIGHT] / Height::TILE * Height::STEP,
+  Index corner[3] = {at[DEPTH] / Depth::TILE * Depth::STEP,
+                     at[HEIGHT] / Height::TILE * Height::STEP,
                      at[WIDTH] / Width::TILE * Width::STEP};
-  x = plus_bytes(x, t.input.offset + at[SAMPLE] * side[SAMPLE].stride + at[GROUP] * side[GROUP].stride);
+  x = plus_bytes(
+      x, t.input.offset + at[SAMPLE] * side[SAMPLE].stride + at[GROUP] * side[GROUP].stride);
   double sum = 0;
 #pragma unroll 1
   for (int i = 0; i < block.channels() * TAPS && sum == sum; ++i) {
@@ -103,7 +106,8 @@ KERNEL(band_correlate, THREAD_BOUND, 1) {
     shared_at<int>(block.base + p.entries + (i / 8 * 8 + i % 4 * 2 + i / 4 % 2) * 4) =
         address_of_entry(block.input, 0, i, t.chunk.value);
 
-  int corner = opaque(block.input.offset(GROUP, group) + int(warp.input + p.tiles.lane[lane / 4].input));
+  int corner =
+      opaque(block.input.offset(GROUP, group) + int(warp.input + p.tiles.lane[lane / 4].input));
   int table = opaque(block.base + int(p.entries) + lane % 4 * 8);
   i64 bands = smaller<Index>(block.first_group() + group, block.groups() - 1);
   bands = (bands * t.patches[CHANNEL].value + block.of_output[CHANNEL]) * t.chunks.value;

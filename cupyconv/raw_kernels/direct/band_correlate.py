@@ -34,7 +34,9 @@ class BandCorrelate(Band):
         cuts.tile_warps = cuts.counts.prod(0) / (8 * cuts.column_tiles)
         groups = Cuts.of(groups=self.group_choices(MOST_WARPS))
         warps = cuts.tile_warps[:, None] * groups.groups
-        cuts = cuts.paired(groups, (cuts.tile_warps >= 1)[:, None] & (warps >= 2) & (warps <= MOST_WARPS))
+        cuts = cuts.paired(
+            groups, (cuts.tile_warps >= 1)[:, None] & (warps >= 2) & (warps <= MOST_WARPS)
+        )
         cuts.threads = 32 * cuts.tile_warps * cuts.groups
 
         cuts.channels = np.ones(len(cuts))
@@ -51,7 +53,9 @@ class BandCorrelate(Band):
         fragments = c.groups * np.ceil(c.filters / cuts.filters) * steps * cuts.row_tiles
         cuts.band_bytes = fragments * self.format.planes * 32 * UNIT
         room = min(c.workspace_limit - sum(self.route.scratch), MOST_SCRATCH) - self._dense_bytes()
-        return self.fits(cuts.where((steps <= self.format.retire_steps) & (cuts.band_bytes <= room)))
+        return self.fits(
+            cuts.where((steps <= self.format.retire_steps) & (cuts.band_bytes <= room))
+        )
 
     def _tiles(self) -> Cuts:
         cuts, planes = self.tiles(), self.format.planes
@@ -59,9 +63,13 @@ class BandCorrelate(Band):
         cuts = cuts.paired(warps, cuts.row_tiles[:, None] * warps.column_tiles <= 32)
         # Chunks may end within a step, so that a sum can have more steps than this.
         steps = cuts.window / STEP + 0.5 / self.c.channels
-        cuts.two_levels = 1.0 * (self.format.short_chains & (self.c.channels * cuts.window > STEP * CHAIN))
+        cuts.two_levels = 1.0 * (
+            self.format.short_chains & (self.c.channels * cuts.window > STEP * CHAIN)
+        )
         gathers, loads = 2 * cuts.column_tiles, cuts.row_tiles * planes
-        cuts.registers = cost.register_limit(self.sum_registers(cuts, cuts.two_levels) + 8 * loads + 10 * planes + 30)
+        cuts.registers = cost.register_limit(
+            self.sum_registers(cuts, cuts.two_levels) + 8 * loads + 10 * planes + 30
+        )
         cuts.cycles = cuts.step_cycles = self.step_cycles(cuts, gathers, loads + 8, cuts.two_levels)
         cuts.wavefronts = CONFLICTS * gathers * self.word_bytes / 4 + 4 * loads + 1
         price = self.price(cuts, steps / cuts.column_tiles)
@@ -76,10 +84,14 @@ class BandCorrelate(Band):
     def work(self, cuts: Cuts) -> cost.Work:
         steps: Many = cuts.steps * np.ceil(self.c.channels / cuts.channels)
         sums = 4 * cuts.row_tiles * cuts.column_tiles
-        instructions = 3 * sums + 50 * cuts.row_tiles + 25 * np.ceil(STEP * cuts.steps / cuts.threads)
+        instructions = (
+            3 * sums + 50 * cuts.row_tiles + 25 * np.ceil(STEP * cuts.steps / cuts.threads)
+        )
         packing = finish.LAUNCH_SECONDS + 2 * cuts.band_bytes / finish.BYTES_PER_SECOND
         wavefronts = steps * cuts.wavefronts + 2 * sums * self.value.itemsize / 4
-        work = self.correlation_work(cuts, steps * cuts.step_cycles, wavefronts, instructions, packing)
+        work = self.correlation_work(
+            cuts, steps * cuts.step_cycles, wavefronts, instructions, packing
+        )
         sectors = steps * cuts.groups * cuts.row_tiles * self.format.planes * UNIT
         return work._replace(moves=work.moves._replace(sectors=work.moves.sectors + sectors))
 
@@ -93,12 +105,21 @@ class BandCorrelate(Band):
 
         outer, *taps = dense_steps([c.filters, c.channels, *(a.taps for a in c.axes)])
         start = cut.band_bytes // c.dtype.itemsize
-        dense = View(SCRATCH + len(self.route.scratch), c.dtype, start, outer, outer * c.filters, taps.pop(0))
+        dense = View(
+            SCRATCH + len(self.route.scratch), c.dtype, start, outer, outer * c.filters, taps.pop(0)
+        )
         constants = self.constants(cut)
-        params = [*self.tile_parameters(cut, spread, [x, y]), *small_divisor(cut.tile_warps), cut.steps, x.bytes]
+        params = [
+            *self.tile_parameters(cut, spread, [x, y]),
+            *small_divisor(cut.tile_warps),
+            cut.steps,
+            x.bytes,
+        ]
         shared = max(x.bytes + 4 * STEP * cut.steps, y.bytes)
         own: Constants = {"COLUMN_TILES": cut.column_tiles, "CHAIN": cut.two_levels * CHAIN // 2}
-        launches, scratch = self.launches(cut, (x, y), shared, constants | own, params, (dense, taps))
+        launches, scratch = self.launches(
+            cut, (x, y), shared, constants | own, params, (dense, taps)
+        )
         launches = (self._packing(cut, dense, constants), *launches)
         scratch = (*scratch, cut.band_bytes + self._dense_bytes())
         return Candidate("direct", self.describe(cut), seconds, launches, scratch)
@@ -115,4 +136,6 @@ class BandCorrelate(Band):
         blocks = ceil_div(max(32 * fragments, weights), PACK_THREADS)
         arrays = (no_bias(c.dtype), c.w, no_bias(c.dtype), dense)
         constants = constants | {"THREADS": PACK_THREADS}
-        return parameters.launch(PACK_SOURCE, self.card, c, arrays, constants, params, blocks, PACK_THREADS)
+        return parameters.launch(
+            PACK_SOURCE, self.card, c, arrays, constants, params, blocks, PACK_THREADS
+        )

@@ -11,7 +11,7 @@ struct Params {
   Tiling tiling;
   Tiles tiles;
   SmallDivisor tile_warps, entry_warps;  // groups come last
-  Count steps, pitch;               // in a patch; and of a row of the final sums, in elements
+  Count steps, pitch;                    // in a patch; and of a row of the final sums, in elements
 };
 
 constexpr int SUMS = ROW_TILES * COLUMN_TILES * 4;
@@ -39,7 +39,8 @@ DEVICE void take_steps(const Params& p, WarpSums& sums, const Gathers& at) {
     near = octet.input, far = near + half.input;
 #pragma unroll
     for (int j = 0; j < COLUMN_TILES; ++j) {
-      Word words[2] = {load_shared<Word>(at.entries[j] + near), load_shared<Word>(at.entries[j] + far)};
+      Word words[2] = {load_shared<Word>(at.entries[j] + near),
+                       load_shared<Word>(at.entries[j] + far)};
       u32 windows[Format::PLANES][2];
       encode<false, EXTREME>(words, windows);
 #pragma unroll
@@ -64,8 +65,9 @@ KERNEL(band_weight_gradient, THREAD_BOUND, 1) {
   }
 #pragma unroll
   for (int j = 0; j < COLUMN_TILES; ++j)
-    at.entries[j] = address_of_entry(block.input, group, first_entry + j * 8 + lane / 4, t.chunk.value) +
-                    warp.input + tile.input;
+    at.entries[j] =
+        address_of_entry(block.input, group, first_entry + j * 8 + lane / 4, t.chunk.value) +
+        warp.input + tile.input;
 
   // Splitting the largest floats takes care, which a block spends only once it has met one.
   constexpr bool SPLITS = same<Format, SplitFloat>;
@@ -85,12 +87,14 @@ KERNEL(band_weight_gradient, THREAD_BOUND, 1) {
                 first_entry + lane % 4 * 2;
 #pragma unroll
   for (int i = 0; i < SUMS; ++i)
-    corner[(i / (4 * COLUMN_TILES) * 16 + i % 4 / 2 * 8) * pitch + i / 4 % COLUMN_TILES * 8 + i % 2] = sums[i];
+    corner[(i / (4 * COLUMN_TILES) * 16 + i % 4 / 2 * 8) * pitch + i / 4 % COLUMN_TILES * 8 +
+           i % 2] = sums[i];
   __syncthreads();
 
   block.write_weights(y, p.scalars, [&](int group, int filter, int channel, Tap tap) {
     AccurateSum<Sum> total;
-    const Sum* band = bands + group * tile_warps * warp_pitch + filter * TILE * pitch + channel * WINDOW;
+    const Sum* band =
+        bands + group * tile_warps * warp_pitch + filter * TILE * pitch + channel * WINDOW;
 #pragma unroll 1
     for (int k = 0; k < tile_warps; ++k, band += warp_pitch) {
       Sum sum = 0;

@@ -29,7 +29,9 @@ class BandWeightGradient(Band):
         warps = Cuts.of(tile_warps=POWERS[:4], groups=self.group_choices(MOST_WARPS))
         steps = cuts.counts.prod(0)[:, None] / (8 * warps.tile_warps)
         count = cuts.entry_warps[:, None] * (warps.tile_warps * warps.groups)
-        cuts = cuts.paired(warps, (steps >= 2) & (steps <= MOST_OCTETS) & (count >= 3) & (count <= MOST_WARPS))
+        cuts = cuts.paired(
+            warps, (steps >= 2) & (steps <= MOST_OCTETS) & (count >= 3) & (count <= MOST_WARPS)
+        )
         cuts.threads = 32 * cuts.entry_warps * cuts.tile_warps * cuts.groups
         cuts.steps = cuts.counts.prod(0) / (8 * cuts.tile_warps)
         x, y, tables = self.rough_bytes(cuts)
@@ -46,13 +48,17 @@ class BandWeightGradient(Band):
         cuts = cuts.paired(shares, column_tiles <= MOST_COLUMN_TILES)
         cuts.column_tiles = np.ceil(cuts.window * cuts.channels / (8 * cuts.entry_warps))
         gathers = 4 * cuts.row_tiles + 2 * cuts.column_tiles
-        operands = self.format.planes * (4 * cuts.row_tiles + 8) + 2 * cuts.row_tiles + cuts.column_tiles
+        operands = (
+            self.format.planes * (4 * cuts.row_tiles + 8) + 2 * cuts.row_tiles + cuts.column_tiles
+        )
         cuts.registers = cost.register_limit(self.sum_registers(cuts, two_levels) + operands + 30)
         cuts.cycles = cuts.step_cycles = self.step_cycles(cuts, gathers, 8, two_levels)
         cuts.wavefronts = CONFLICTS * gathers * self.word_bytes / 4
         steps = cuts.entry_warps * np.ceil(c.channels / cuts.channels) / c.channels
         # Each block loads its own dy, and its own x.
-        loads = c.filters / cuts.channels + np.ceil(c.filters / cuts.filters) * (self.stride.prod() + 1)
+        loads = c.filters / cuts.channels + np.ceil(c.filters / cuts.filters) * (
+            self.stride.prod() + 1
+        )
         price = self.price(cuts, steps) + loads
         cuts.cycles = cuts.cycles * steps * 4
         cuts = cuts.best(TILES_KEPT, price, kind_of(np.minimum(cuts.registers, 256)))
@@ -67,7 +73,9 @@ class BandWeightGradient(Band):
 
     def work(self, cuts: Cuts) -> cost.Work:
         closing = 20 * cuts.row_tiles * cuts.column_tiles + 25 * cuts.column_tiles
-        return self.gradient_work(cuts, cuts.steps * cuts.step_cycles, cuts.steps * cuts.wavefronts, closing)
+        return self.gradient_work(
+            cuts, cuts.steps * cuts.step_cycles, cuts.steps * cuts.wavefronts, closing
+        )
 
     def candidate(self, cut: Cuts, seconds: float) -> Candidate:
         spread, (x_cells, y_cells) = self.spread(cut), self.cells(cut)
@@ -76,7 +84,12 @@ class BandWeightGradient(Band):
         x = self.layout(self.x, x_cells, x_tiles, self.entry_cells(cut, samples))
         y = self.layout(self.y, y_cells, y_tiles, self.row_cells(cut, samples[:2]))
         params = self.tile_parameters(cut, spread, [x, y])
-        params += [*small_divisor(cut.tile_warps), *small_divisor(cut.entry_warps), cut.steps, self._pitch(cut)]
+        params += [
+            *small_divisor(cut.tile_warps),
+            *small_divisor(cut.entry_warps),
+            cut.steps,
+            self._pitch(cut),
+        ]
         chain = CHAIN * self.format.short_chains
         constants = self.constants(cut) | {"COLUMN_TILES": cut.column_tiles, "CHAIN": chain}
         shared = max(x.bytes + y.bytes, self._final_bytes(cut))

@@ -46,7 +46,7 @@ DEVICE int take(int& number, const SmallDivisor& base) {
 }
 
 struct Side {
-  SmallDivisor items;       // cells, or vectors along the fastest dimension
+  SmallDivisor items;  // cells, or vectors along the fastest dimension
   Count first, step;   // patch number i starts at cell first + i * step
   Count size;          // of the array
   i64 stride;          // in the array, in bytes
@@ -155,7 +155,8 @@ struct Mover {
     Index cell = origin(d, digits) + i;
     if (EXTEND && d >= DEPTH) cell = source_of(boundary, side.size, cell);
     place.present &= within(cell, side.size);
-    place.global += Either<sizeof(Index) == 4, u32, i64>(cell) * side.stride, place.shared += offset(d, i);
+    place.global += Either<sizeof(Index) == 4, u32, i64>(cell) * side.stride,
+        place.shared += offset(d, i);
   }
 
   // Calls `rows(cells, column, first row, step between rows)` for this thread's columns.
@@ -240,8 +241,8 @@ struct Mover {
       Pack<Held, N> cells;
 #pragma unroll
       for (int i = 0; i < N; ++i)
-        cells.at[i] = copies(N) || (FILLS && !place.present) ? fill
-                                                             : convert<Held>(elements[b].at[i]);
+        cells.at[i] =
+            copies(N) || (FILLS && !place.present) ? fill : convert<Held>(elements[b].at[i]);
       if constexpr (copies(N))
         if (!FILLS || place.present) {
           copy_async<N * sizeof(T)>(place.shared, (const T*)place.global, place.present);

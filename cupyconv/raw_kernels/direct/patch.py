@@ -55,7 +55,9 @@ class Operand:
         widest = UNIT // max(cell_bytes, view.dtype.itemsize)
         start = view.misalignment // view.dtype.itemsize
         aligned = math.gcd(widest, start, view.offset, *others, sizes[lateral] if last else 0)
-        fits = self.strides[self.fastest] == 1 and (last or aligned >= min(widest, 4 // cell_bytes if cell_bytes == 2 else widest))
+        fits = self.strides[self.fastest] == 1 and (
+            last or aligned >= min(widest, 4 // cell_bytes if cell_bytes == 2 else widest)
+        )
         self.vector = aligned if fits else 1
 
     def vector_for(self, cells: Any) -> Any:
@@ -72,17 +74,24 @@ class Operand:
             run *= np.where(joined, np.minimum(cells[d], self.sizes[d]), 1)
             joined = joined & (cells[d] >= self.sizes[d])
         present = np.minimum(cells, np.array(self.sizes)[:, None]).prod(0)
-        runs = present * min(abs(self.strides[self.fastest]) * itemsize or 1, 32) / np.maximum(run, 1)
+        runs = (
+            present * min(abs(self.strides[self.fastest]) * itemsize or 1, 32) / np.maximum(run, 1)
+        )
         copies = copies and (self.fastest == WIDTH or self.vector == 1)
         return Moves(
-            rows=total / columns * (sum(self.used) - sum(self.used[d] for d in self.column_dimensions) + 1),
+            rows=total
+            / columns
+            * (sum(self.used) - sum(self.used[d] for d in self.column_dimensions) + 1),
             columns=np.maximum(columns * items / total, threads),
             items=items,
             handled=total * (not copies),
             wavefronts=total * (self.cell_bytes if self.fastest == WIDTH else 4) / 128,
             sectors=runs * np.ceil(run / 32),
             runs=runs,
-            waits=np.ceil(items / threads / np.minimum(total / columns, 4 if self.vector > 1 else 8)) * (not copies),
+            waits=np.ceil(
+                items / threads / np.minimum(total / columns, 4 if self.vector > 1 else 8)
+            )
+            * (not copies),
         )
 
     def rough_bytes(self, cells: Many) -> Many:
@@ -116,7 +125,9 @@ class Operand:
     def constants(self, layout: Layout) -> str:
         """The last arguments of `Mover`."""
         used = sum(self.used[d] << d for d in DIMENSIONS)
-        return ",".join(map(str, (self.fastest, self.vector_for(layout.cells), used, *layout.periods)))
+        return ",".join(
+            map(str, (self.fastest, self.vector_for(layout.cells), used, *layout.periods))
+        )
 
     def parameters(
         self, layout: Layout, firsts: list[int], steps: list[int], places: list[int], threads: int
@@ -142,4 +153,7 @@ def _column_lanes(rows: int, columns: int, threads: int) -> int:
         return each
 
     fewest = ceil_div(columns, threads)
-    return min((ceil_div(columns, parts) for parts in range(fewest, fewest + 1 + columns // 32)[:4]), key=turns)
+    return min(
+        (ceil_div(columns, parts) for parts in range(fewest, fewest + 1 + columns // 32)[:4]),
+        key=turns,
+    )

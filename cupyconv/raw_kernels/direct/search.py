@@ -91,4 +91,8 @@ def kind_of(*digits: Many) -> Many:
 
 POWERS = tuple(2**bit for bit in range(11))
 # Tiles of a patch along the batch and the three axes.
-SHAPES = Cuts.of(counts=[s for s in itertools.product(POWERS, repeat=4) if s[0] * s[1] * s[2] * s[3] <= POWERS[-1]])
+SHAPES = Cuts.of(
+    counts=[
+        s for s in itertools.product(POWERS, repeat=4) if s[0] * s[1] * s[2] * s[3] <= POWERS[-1]
+    ]
+)

@@ -68,12 +68,12 @@ struct Tile {
 
   DEVICE int window(const Block& block, int group, int channel) const {
     return block.input.address(sample, group, channel, z * Depth::STEP, y * Height::STEP,
-                              x * Width::STEP);
+                               x * Width::STEP);
   }
 
   DEVICE int outputs(const Block& block, int group, int filter) const {
     return block.output.address(sample, group, filter, z * Depth::TILE, y * Height::TILE,
-                               x * Width::TILE);
+                                x * Width::TILE);
   }
 };
 

@@ -12,8 +12,17 @@ from cupyconv.lowering import Correlation
 from cupyconv.options import Order
 from cupyconv.raw_kernels import parameters
 from cupyconv.raw_kernels.direct import cost
-from cupyconv.raw_kernels.direct.patch import BANKS, DEPTH, GROUP, HEIGHT, SAMPLE, UNIT, Layout, Operand
-from cupyconv.raw_kernels.direct.patch import small_divisor
+from cupyconv.raw_kernels.direct.patch import (
+    BANKS,
+    DEPTH,
+    GROUP,
+    HEIGHT,
+    SAMPLE,
+    UNIT,
+    Layout,
+    Operand,
+    small_divisor,
+)
 from cupyconv.raw_kernels.direct.search import Cuts, Many, kind_of, rounded_up, triples, up_to
 from cupyconv.raw_kernels.direct.tiling import Method
 from cupyconv.raw_kernels.parameters import Constants
@@ -37,9 +46,15 @@ class Stencil(Method):
         self.vector, self.words = UNIT // self.value.itemsize, self.value.itemsize / 4
         real = self.value.char.lower() if self.value.kind in "fc" else None
         rough = c.dtype.itemsize == 2 or c.tf32
-        self.chain = {"f": ROUGH_CHAIN if rough else FLOAT_CHAIN, "d": DOUBLE_CHAIN}.get(real or "", math.inf)
-        parts = 1 if self.value.kind != "c" else 4 if c.w.dtype.kind == "c" or c.weight_gradient else 2
-        self.product_instructions = parts * (2 if c.order else 1) * (4 if self.value == np.uint64 else 1)
+        self.chain = {"f": ROUGH_CHAIN if rough else FLOAT_CHAIN, "d": DOUBLE_CHAIN}.get(
+            real or "", math.inf
+        )
+        parts = (
+            1 if self.value.kind != "c" else 4 if c.w.dtype.kind == "c" or c.weight_gradient else 2
+        )
+        self.product_instructions = (
+            parts * (2 if c.order else 1) * (4 if self.value == np.uint64 else 1)
+        )
         self.product_cycles = self.product_instructions * (1 if real == "f" else 2)
 
     def tiles(self, filters: list[int], widths: tuple[int, ...]) -> Cuts:
@@ -47,7 +62,11 @@ class Stencil(Method):
         depth, height, width = self.c.axes
         sizes = [
             up_to(a.outputs, [n * a.up * unit for n in choices])
-            for a, unit, choices in ((depth, 1, (1, 2, 4)), (height, 1, (1, 2, 3, 4, 7, 8)), (width, self.vector, widths))
+            for a, unit, choices in (
+                (depth, 1, (1, 2, 4)),
+                (height, 1, (1, 2, 3, 4, 7, 8)),
+                (width, self.vector, widths),
+            )
         ]
         cuts = Cuts.of(thread_filters=filters, tile=triples(*sizes), box=self._boxes())
         cuts.products = cuts.thread_filters * (cuts.tile * cuts.box / self.up).prod(0)
@@ -56,10 +75,18 @@ class Stencil(Method):
         if self.c.order == Order.NDIMAGE_1D:
             small = cuts.tile.prod(0) <= 8
         else:
-            small = (code <= MOST_INSTRUCTIONS) & (spans[2] <= MOST_SPAN) & (spans[:2].prod(0) * np.minimum(spans[2], 64) <= 4 * MOST_SPAN)
+            small = (
+                (code <= MOST_INSTRUCTIONS)
+                & (spans[2] <= MOST_SPAN)
+                & (spans[:2].prod(0) * np.minimum(spans[2], 64) <= 4 * MOST_SPAN)
+            )
         rows = np.minimum(spans[:2], cuts.tile[:2] * cuts.box[:2]).prod(0)
-        row_vectors = np.ceil(spans[2] / self.vector) - np.floor(np.maximum(self.phase[2], 0) / self.up[2] / self.vector)
-        row_vectors = np.minimum(row_vectors, cuts.box[2] * np.ceil(cuts.tile[2] * self.stride[2] / self.vector + 1))
+        row_vectors = np.ceil(spans[2] / self.vector) - np.floor(
+            np.maximum(self.phase[2], 0) / self.up[2] / self.vector
+        )
+        row_vectors = np.minimum(
+            row_vectors, cuts.box[2] * np.ceil(cuts.tile[2] * self.stride[2] / self.vector + 1)
+        )
         cuts.window_loads, cuts.row_cells = rows * row_vectors, row_vectors * self.vector
         return cuts.where(small)
 
@@ -95,7 +122,9 @@ class Stencil(Method):
         Those are the weights' box in a correlation, and the tile of dy in a weight gradient.
         """
         together = np.minimum(moving, held)
-        rows: Many = np.where(together[0] > 1, together[0] * held[1], np.where(together[1] > 1, together[1], 0))
+        rows: Many = np.where(
+            together[0] > 1, together[0] * held[1], np.where(together[1] > 1, together[1], 0)
+        )
         return rows
 
     def conflicts(self, cuts: Cuts) -> Many:
@@ -110,7 +139,10 @@ class Stencil(Method):
         steps = [t * a.stride // a.up for t, a in zip(cut.tile, self.c.axes, strict=True)]
         rows_first = steps[2] // self.vector % 2 == 0
         x, y = self.cells(cut)
-        return [self._layout(self.x, x, steps, cut, rows_first), self._layout(self.y, y, cut.tile, cut, rows_first)]
+        return [
+            self._layout(self.x, x, steps, cut, rows_first),
+            self._layout(self.y, y, cut.tile, cut, rows_first),
+        ]
 
     def _layout(
         self, operand: Operand, cells: list[int], steps: list[int], cut: Cuts, rows_first: bool
@@ -148,7 +180,11 @@ class Stencil(Method):
 
     def filter_choices(self) -> list[int]:
         filters = self.c.filters
-        return sorted({math.ceil(filters / math.ceil(filters / most)) for most in (1, 2, 4, 8)} if filters <= 16 else {2, 4, 8})
+        return sorted(
+            {math.ceil(filters / math.ceil(filters / most)) for most in (1, 2, 4, 8)}
+            if filters <= 16
+            else {2, 4, 8}
+        )
 
     def tile_counts(self, cut: Cuts) -> list[int]:
         return [word for count in cut.counts for word in small_divisor(count)]

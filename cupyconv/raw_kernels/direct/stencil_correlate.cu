@@ -6,7 +6,7 @@ struct Params {
   Scalars scalars;
   Tiling tiling;
   SmallDivisor tiles[4], filter_lanes;  // the threads of a block; groups come last
-  Count weights, lane_pitch;       // in shared memory
+  Count weights, lane_pitch;            // in shared memory
 };
 
 // Real filters stay real under complex data, which halves the products.
@@ -38,7 +38,8 @@ DEVICE void load_weights(const Params& p, const Block& block, const W* w) {
     BoxTap in_box(tap.z % Depth::BOX, tap.y % Height::BOX, tap.x % Width::BOX);
     const W* from = w + t.w.at(f, g, c, tap);
     Weight* to = &shared_at<Weight>(block.base + p.weights + lane * p.lane_pitch +
-                                    (channel * BOXES + box.index()) * BOX_PITCH + in_box.index() / Width::BOX * ROW_PITCH);
+                                    (channel * BOXES + box.index()) * BOX_PITCH +
+                                    in_box.index() / Width::BOX * ROW_PITCH);
     bool present = g < block.groups() && c < block.channels();
     W weights[FILTERS];
 #pragma unroll
@@ -57,7 +58,8 @@ DEVICE void add_box(TileSums& sums, const Block& block, int window, int weights,
   auto pair = [&](const Cell* cells, Output output, BoxTap tap) {
     int row = tap.index() / Width::BOX;
     // The first outputs are the first to meet each row of taps.
-    if (output.z < Depth::PHASES && output.y < Height::PHASES) rows[row].load(weights + row * ROW_PITCH);
+    if (output.z < Depth::PHASES && output.y < Height::PHASES)
+      rows[row].load(weights + row * ROW_PITCH);
 #pragma unroll
     for (int i = 0; i < WIDTHS * FILTERS; ++i) {
       Weight weight = rows[row].at[i];
@@ -88,7 +90,8 @@ DEVICE void add_channel(TileSums& sums, const Block& block, int window, int weig
     with_size<Depth>(box.z, [&](auto z) {
       with_size<Height>(box.y, [&](auto y) {
         with_size<Width>(box.x, [&](auto x) {
-          add_box<decltype(z)::VALUE, decltype(y)::VALUE, decltype(x)::VALUE>(sums, block, window, weights, box);
+          add_box<decltype(z)::VALUE, decltype(y)::VALUE, decltype(x)::VALUE>(sums, block, window,
+                                                                              weights, box);
         });
       });
     });
@@ -99,9 +102,13 @@ DEVICE void add_channel(TileSums& sums, const Block& block, int window, int weig
 template <class T>
 DEVICE void add_line(T* sums, const InputMover& input, int window, int weights) {
   constexpr bool UNROLLED = TAPS <= MOST_UNROLLED_LINE;
-  auto weight = [&](int tap) { return shared_at<T>(weights + tap * (LINE_AXIS < 2 ? ROW_PITCH : sizeof(T))); };
+  auto weight = [&](int tap) {
+    return shared_at<T>(weights + tap * (LINE_AXIS < 2 ? ROW_PITCH : sizeof(T)));
+  };
   constexpr int HEIGHTS = Height::span(Height::TAPS), ROWS = Depth::span(Depth::TAPS) * HEIGHTS;
-  auto row_at = [&](int z, int y) { return window + input.offset(DEPTH, z) + input.offset(HEIGHT, y); };
+  auto row_at = [&](int z, int y) {
+    return window + input.offset(DEPTH, z) + input.offset(HEIGHT, y);
+  };
   WindowRow<UNROLLED ? Width::TAPS : 1> rows[UNROLLED ? ROWS : 1];
 #pragma unroll
   for (int i = 0; i < UNROLLED * ROWS; ++i) rows[i].load_needed(row_at(i / HEIGHTS, i % HEIGHTS));
@@ -160,8 +167,9 @@ KERNEL(stencil_correlate, THREAD_BOUND, 1) {
         Vector vector;
 #pragma unroll
         for (int j = 0; j < VECTOR; ++j) vector.at[j] = sums[f * TILE + i + j] + offset;
-        store_shared(corner + block.output.offset(DEPTH, o.z) +
-                          block.output.offset(HEIGHT, o.y) + block.output.offset(WIDTH, o.x), vector);
+        store_shared(corner + block.output.offset(DEPTH, o.z) + block.output.offset(HEIGHT, o.y) +
+                         block.output.offset(WIDTH, o.x),
+                     vector);
       }
     }
   }

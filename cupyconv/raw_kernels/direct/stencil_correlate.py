@@ -9,12 +9,10 @@ import numpy as np
 from cupyconv.candidate import Candidate
 from cupyconv.options import Order
 from cupyconv.raw_kernels.direct import cost
-from cupyconv.raw_kernels.direct.patch import UNIT
-from cupyconv.raw_kernels.direct.patch import small_divisor
+from cupyconv.raw_kernels.direct.patch import UNIT, small_divisor
 from cupyconv.raw_kernels.direct.search import POWERS, Cuts, balanced, rounded_up, up_to
 from cupyconv.raw_kernels.direct.stencil import Stencil, whole_warps
 from cupyconv.raw_kernels.direct.tiling import MOST_THREADS
-from cupyconv.raw_kernels.parameters import ceil_div
 
 MOST_UNROLLED_LINE = 17
 PER_WEIGHT = 45  # instructions to stage those of one tap
@@ -30,7 +28,9 @@ class StencilCorrelate(Stencil):
         threads = cuts.counts.prod(0)[:, None] * (lanes.lanes * lanes.groups)
         needed = np.ceil(c.filters / cuts.thread_filters)[:, None]
         allowed = (threads <= MOST_THREADS) & (lanes.lanes < 2 * needed)
-        cuts = cuts.paired(lanes, allowed & (threads > min(48, threads[allowed].max(initial=0) / 4)))
+        cuts = cuts.paired(
+            lanes, allowed & (threads > min(48, threads[allowed].max(initial=0) / 4))
+        )
         cuts.lanes = balanced(np.ceil(c.filters / cuts.thread_filters), cuts.lanes)
         cuts.filters = cuts.lanes * cuts.thread_filters
         cuts.threads = whole_warps(cuts.counts.prod(0) * cuts.lanes * cuts.groups)
@@ -42,7 +42,11 @@ class StencilCorrelate(Stencil):
         blocks = np.maximum(cost.resident(self.card, cuts.threads, cuts.registers, y + tables), 1)
         room = self.card.shared_per_multiprocessor / blocks - 2048 - tables
         cuts.channels = self.chunk(room / (x + x_table))
-        cuts.shared = np.maximum(x * cuts.channels, self.skewed(y, cuts)) + tables + x_table * (cuts.channels - 1)
+        cuts.shared = (
+            np.maximum(x * cuts.channels, self.skewed(y, cuts))
+            + tables
+            + x_table * (cuts.channels - 1)
+        )
         return self.fits(cuts)
 
     def _tiles(self) -> Cuts:
@@ -50,22 +54,41 @@ class StencilCorrelate(Stencil):
         flat = c.axes[0].outputs == c.axes[1].outputs == 1
         cuts = self.tiles(self.filter_choices(), (1, 3, 5, 7) if flat else (1, 2, 3, 4))
         cuts.taps = np.repeat(self.taps, len(cuts), 1)
-        terms = np.ceil(cuts.box / self.up * np.gcd(self.up.astype(int), self.dilation.astype(int))).prod(0)
+        terms = np.ceil(
+            cuts.box / self.up * np.gcd(self.up.astype(int), self.dilation.astype(int))
+        ).prod(0)
         two_levels = c.terms > self.chain and not c.order
         cuts.chain = np.floor(self.chain / terms) if two_levels else 0 * terms
         cuts = cuts.where(cuts.chain >= two_levels)
 
         sums = cuts.thread_filters * cuts.tile.prod(0)
         weight_words = self._weight_bytes() / 4
-        held = self.reused(cuts.box, np.ceil(cuts.tile / self.up)) * cuts.box[2] * cuts.thread_filters
+        held = (
+            self.reused(cuts.box, np.ceil(cuts.tile / self.up)) * cuts.box[2] * cuts.thread_filters
+        )
         levels = 1 + two_levels + self._long_sum() * (self.value.char in "fF")
-        registers = self.words * (levels * sums + cuts.row_cells) + weight_words * np.maximum(held, 4) + 26
+        registers = (
+            self.words * (levels * sums + cuts.row_cells) + weight_words * np.maximum(held, 4) + 26
+        )
         if c.order == Order.NDIMAGE_1D:
             window = self.spans(cuts.tile, cuts.box).prod(0) + c.taps
             registers = 40 + 2 * (sums + (window if c.taps <= MOST_UNROLLED_LINE else 8))
-        loads = cuts.box[0] * cuts.box[1] * np.ceil(cuts.box[2] * cuts.thread_filters * weight_words / 4)
-        flushes = 1.5 * sums * self.words / np.maximum(cuts.chain, 1) * two_levels * (1 + 6 * self._long_sum())
-        cuts.cycles = cuts.products * self.product_cycles + 1.3 * cuts.window_loads + loads + flushes + 8
+        loads = (
+            cuts.box[0]
+            * cuts.box[1]
+            * np.ceil(cuts.box[2] * cuts.thread_filters * weight_words / 4)
+        )
+        flushes = (
+            1.5
+            * sums
+            * self.words
+            / np.maximum(cuts.chain, 1)
+            * two_levels
+            * (1 + 6 * self._long_sum())
+        )
+        cuts.cycles = (
+            cuts.products * self.product_cycles + 1.3 * cuts.window_loads + loads + flushes + 8
+        )
         steps = c.taps / cuts.box.prod(0)
         return self.promising(cuts, registers, 4 * cuts.window_loads + 2 * loads, steps)
 
@@ -80,7 +103,9 @@ class StencilCorrelate(Stencil):
     def _channel_bytes(self, cuts: Cuts) -> Any:
         """The weights of one channel and one thread's filters, in shared memory."""
         box = np.reshape(cuts.box, (3, -1))
-        pitch = box[0] * box[1] * rounded_up(box[2] * cuts.thread_filters * self._weight_bytes(), UNIT)
+        pitch = (
+            box[0] * box[1] * rounded_up(box[2] * cuts.thread_filters * self._weight_bytes(), UNIT)
+        )
         return np.ceil(self.taps / box).prod(0) * pitch
 
     def work(self, cuts: Cuts) -> cost.Work:

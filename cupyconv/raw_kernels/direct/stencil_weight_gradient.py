@@ -40,7 +40,9 @@ class StencilWeightGradient(Stencil):
         cuts.lanes = balanced(np.ceil(c.filters / cuts.thread_filters), cuts.lanes)
         cuts.filters = cuts.lanes * cuts.thread_filters
         owners, tiles = cuts.boxes * cuts.channels * cuts.lanes * cuts.groups, cuts.counts.prod(0)
-        cuts.sharers = OCTET * balanced(np.ceil(tiles / OCTET), np.floor(cuts.threads / owners / OCTET))
+        cuts.sharers = OCTET * balanced(
+            np.ceil(tiles / OCTET), np.floor(cuts.threads / owners / OCTET)
+        )
         cuts.threads, cuts.turns = whole_warps(owners * cuts.sharers), np.ceil(tiles / cuts.sharers)
         x, y, tables = self.rough_bytes(cuts)
         cuts.shared = self.skewed(x, cuts) + self.skewed(y, cuts) + tables
@@ -60,8 +62,14 @@ class StencilWeightGradient(Stencil):
         cuts.chain = np.floor(FLOAT_CHAIN / tile) * two_levels
 
         sums = cuts.thread_filters * cuts.box.prod(0)
-        held = self.reused(cuts.tile, np.ceil(cuts.box / self.stride)) * cuts.tile[2] * cuts.thread_filters
-        registers = self.words * ((1 + two_levels) * sums + cuts.row_cells + np.maximum(held, 4)) + 32
+        held = (
+            self.reused(cuts.tile, np.ceil(cuts.box / self.stride))
+            * cuts.tile[2]
+            * cuts.thread_filters
+        )
+        registers = (
+            self.words * ((1 + two_levels) * sums + cuts.row_cells + np.maximum(held, 4)) + 32
+        )
         loads = cuts.window_loads + cuts.thread_filters * tile / self.vector
         flushes = 1.5 * sums * self.words / np.maximum(cuts.chain, 1) * two_levels
         cuts.cycles = cuts.products * self.product_cycles + 1.3 * loads + flushes + PER_TILE

@@ -5,16 +5,15 @@
 
 using InputMover = Mover<X, Cell, EXTENDED, FILLED, INPUT_PATCH>;
 // The patch of y: sums on their way out, or the dy of a weight gradient, which is passed as w.
-using OutputMover =
-    Mover<Either<WEIGHT_GRADIENT, W, Y>, Either<WEIGHT_GRADIENT, Cell, Value>, false, false,
-          OUTPUT_PATCH>;
+using OutputMover = Mover<Either<WEIGHT_GRADIENT, W, Y>, Either<WEIGHT_GRADIENT, Cell, Value>,
+                          false, false, OUTPUT_PATCH>;
 
 struct Tiling {
   Patch input, output;
-  Divisor patches[DIMENSIONS];  // along each dimension of y
-  Divisor chunks;               // along the channels of x
+  Divisor patches[DIMENSIONS];          // along each dimension of y
+  Divisor chunks;                       // along the channels of x
   SmallDivisor chunk, groups, filters;  // in one patch
-  Count threads, tiles, splits;    // the last two for the weight gradient
+  Count threads, tiles, splits;         // the last two for the weight gradient
   i64 split_stride;
   Edges edges;
   Filters w;
@@ -30,7 +29,10 @@ struct Block {
   int split;
 
   DEVICE explicit Block(const Tiling& t)
-      : tiling(t), base(opaque(int(shared_address(dynamic_shared())))), input{t.input, int(t.threads), base}, output{t.output, int(t.threads), base} {
+      : tiling(t),
+        base(opaque(int(shared_address(dynamic_shared())))),
+        input{t.input, int(t.threads), base},
+        output{t.output, int(t.threads), base} {
     // Blocks that read the same cells are neighbours, so that they meet in L2.
     int index = blockIdx.x;
     of_output[CHANNEL] = take_patch(index, CHANNEL);

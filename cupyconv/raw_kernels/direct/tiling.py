@@ -18,8 +18,25 @@ from cupyconv.candidate import SCRATCH, Candidate, Card, Launch
 from cupyconv.lowering import Correlation, View, sum_type
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.direct import cost
-from cupyconv.raw_kernels.direct.patch import CHANNEL, DEPTH, GROUP, UNIT, WIDTH, Layout, Operand, small_divisor
-from cupyconv.raw_kernels.direct.search import POWERS, SHAPES, Cuts, Many, balanced, rounded_up, up_to
+from cupyconv.raw_kernels.direct.patch import (
+    CHANNEL,
+    DEPTH,
+    GROUP,
+    UNIT,
+    WIDTH,
+    Layout,
+    Operand,
+    small_divisor,
+)
+from cupyconv.raw_kernels.direct.search import (
+    POWERS,
+    SHAPES,
+    Cuts,
+    Many,
+    balanced,
+    rounded_up,
+    up_to,
+)
 from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
 
 MOST_THREADS = 256
@@ -54,13 +71,33 @@ class Method(abc.ABC):
         self.most_shared = card.shared_per_multiprocessor - 1024
 
         # Cells that no output reads stay out, so that a NaN there meets no overhanging tile.
-        reach = [((a.outputs - 1) * a.stride + (a.taps - 1) * a.dilation - a.before) + 1 for a in c.axes]
+        reach = [
+            ((a.outputs - 1) * a.stride + (a.taps - 1) * a.dilation - a.before) + 1 for a in c.axes
+        ]
         trimmed = c.weight_gradient and not c.extends
-        inputs = [min(a.inputs, max(r, 0)) if trimmed else a.inputs for a, r in zip(c.axes, reach, strict=True)]
+        inputs = [
+            min(a.inputs, max(r, 0)) if trimmed else a.inputs
+            for a, r in zip(c.axes, reach, strict=True)
+        ]
         outputs = [a.outputs for a in c.axes]
-        used = [(n, a.outputs, a.taps, a.before, a.up) != (1, 1, 1, 0, 1) for n, a in zip(inputs, c.axes, strict=True)]
-        self.x = Operand(c.x, [c.batch, c.groups, c.channels, *inputs], [a.x_stride for a in c.axes], self.cell.itemsize, used)
-        self.y = Operand(c.y, [c.batch, c.groups, c.filters, *outputs], [a.y_stride for a in c.axes], self.value.itemsize, used)
+        used = [
+            (n, a.outputs, a.taps, a.before, a.up) != (1, 1, 1, 0, 1)
+            for n, a in zip(inputs, c.axes, strict=True)
+        ]
+        self.x = Operand(
+            c.x,
+            [c.batch, c.groups, c.channels, *inputs],
+            [a.x_stride for a in c.axes],
+            self.cell.itemsize,
+            used,
+        )
+        self.y = Operand(
+            c.y,
+            [c.batch, c.groups, c.filters, *outputs],
+            [a.y_stride for a in c.axes],
+            self.value.itemsize,
+            used,
+        )
 
         self.leads = [a.before // a.up for a in c.axes]
         if self.x.fastest == WIDTH:
@@ -69,7 +106,9 @@ class Method(abc.ABC):
             (a.taps, a.stride, a.dilation, a.up, lead * a.up - a.before)
             for a, lead in zip(c.axes, self.leads, strict=True)
         ]
-        self.taps, self.stride, self.dilation, self.up, self.phase = np.array(self.lines, float).T[..., None]
+        self.taps, self.stride, self.dilation, self.up, self.phase = np.array(self.lines, float).T[
+            ..., None
+        ]
         self.positions = np.array([c.batch, *outputs], float)[:, None]
 
     def candidates(self, count: int) -> list[Candidate]:
@@ -77,10 +116,16 @@ class Method(abc.ABC):
         if not len(cuts):
             return []
         work = self.work(cuts)
-        seconds = np.where(work.blocks * work.threads < 2**38, cost.seconds(self.card, work), np.inf)
+        seconds = np.where(
+            work.blocks * work.threads < 2**38, cost.seconds(self.card, work), np.inf
+        )
         best = np.argsort(seconds, kind="stable")[:count].tolist()
         found = [self.candidate(cuts.one(i), seconds.item(i)) for i in best if seconds[i] < np.inf]
-        return [f for f in found if all(s.shared_bytes <= self.most_shared for s in f.launches if isinstance(s, Launch))]
+        return [
+            f
+            for f in found
+            if all(s.shared_bytes <= self.most_shared for s in f.launches if isinstance(s, Launch))
+        ]
 
     def spans(self, outputs: Many, taps: Many) -> Many:
         """The cells of x, along each axis, that so many outputs and taps reach."""
@@ -96,7 +141,9 @@ class Method(abc.ABC):
 
     def patches(self, cuts: Cuts) -> tuple[Many, Many]:
         """The cells of the patches of x and of y, along each dimension."""
-        counts, tile, taps = (np.reshape(c, (len(c), -1)) for c in (cuts.counts, cuts.tile, cuts.taps))
+        counts, tile, taps = (
+            np.reshape(c, (len(c), -1)) for c in (cuts.counts, cuts.tile, cuts.taps)
+        )
         outputs = counts[1:] * tile
         x = np.vstack([counts[0], cuts.groups, cuts.channels, self.spans(outputs, taps)])
         if self.x.fastest == WIDTH:
@@ -126,7 +173,10 @@ class Method(abc.ABC):
         moved = spans[0] * spans[1] * (spans[2] + row)
         moved += outputs[0] * outputs[1] * (outputs[2] + row) * (self.c.filters / self.c.channels)
         estimate = patches.prod(0) * (3 * counts[0] * moved + counts.prod(0) * tiles.cycles[chosen])
-        for operand, step in ((self.x, outputs[2] * self.stride[2] / self.up[2]), (self.y, outputs[2])):
+        for operand, step in (
+            (self.x, outputs[2] * self.stride[2] / self.up[2]),
+            (self.y, outputs[2]),
+        ):
             if operand.fastest == WIDTH:
                 estimate[step % operand.vector != 0] = np.inf
         kept = Cuts(chosen=chosen, counts=counts).where(estimate < np.inf)
@@ -168,26 +218,47 @@ class Method(abc.ABC):
         blocks = self.counts_of(y, self.y).prod(0)
         resident = cost.resident(self.card, cuts.threads, cuts.registers, cuts.shared)
         other_seconds += finish.seconds(self.c, 1)
-        return cost.Work(blocks, cuts.threads, resident, chunks, cycles, wavefronts, instructions, moves, self._bytes(), other_seconds)
+        return cost.Work(
+            blocks,
+            cuts.threads,
+            resident,
+            chunks,
+            cycles,
+            wavefronts,
+            instructions,
+            moves,
+            self._bytes(),
+            other_seconds,
+        )
 
     def split(self, cuts: Cuts, most_patches: Many) -> Cuts:
         """Share a weight gradient's patches among blocks; each may sum `most_patches` accurately."""
         counts = self.counts_of(self.patches(cuts)[1], self.y)
         owners = counts[GROUP] * counts[CHANNEL] * np.ceil(self.c.channels / cuts.channels)
         patches = counts[0] * counts[DEPTH:].prod(0)
-        room = self.card.multiprocessors * cost.resident(self.card, cuts.threads, cuts.registers, cuts.shared)
+        room = self.card.multiprocessors * cost.resident(
+            self.card, cuts.threads, cuts.registers, cuts.shared
+        )
         swapped = self.c.swapped()
-        affordable = min(finish.most_splits(swapped), max(MOST_SCRATCH // finish.bytes_per_split(swapped), 1))
+        affordable = min(
+            finish.most_splits(swapped), max(MOST_SCRATCH // finish.bytes_per_split(swapped), 1)
+        )
         # A few waves of blocks may fill the card better than one, but each block has to finish up.
         fewest = np.ceil(patches / np.maximum(np.floor(most_patches), 1))
         waves = np.ceil(fewest * owners / room) + np.arange(4)[:, None]
         each = np.ceil(patches / np.clip(np.floor(waves * room / owners), 1, affordable))
         splits = np.ceil(patches / each)
         choice = (np.ceil(splits * owners / room) * (each + 1)).argmin(0), np.arange(len(cuts))
-        cuts.splits, cuts.stages, cuts.blocks = splits[choice], each[choice], splits[choice] * owners
+        cuts.splits, cuts.stages, cuts.blocks = (
+            splits[choice],
+            each[choice],
+            splits[choice] * owners,
+        )
         return cuts.where((cuts.stages <= most_patches) & (patches < 2**30))
 
-    def gradient_work(self, cuts: Cuts, cycles: Many, wavefronts: Many, instructions: Many) -> cost.Work:
+    def gradient_work(
+        self, cuts: Cuts, cycles: Many, wavefronts: Many, instructions: Many
+    ) -> cost.Work:
         """`cycles` and `wavefronts` are for one patch."""
         x, y = self.patches(cuts)
         stages = cuts.stages
@@ -196,7 +267,18 @@ class Method(abc.ABC):
         instructions = instructions + 80 * np.ceil(weights / cuts.threads)
         resident = cost.resident(self.card, cuts.threads, cuts.registers, cuts.shared)
         closing = finish.seconds(self.c.swapped(), cuts.splits)
-        return cost.Work(cuts.blocks, cuts.threads, resident, stages, stages * cycles, stages * wavefronts, instructions, moves, self._bytes(), closing)
+        return cost.Work(
+            cuts.blocks,
+            cuts.threads,
+            resident,
+            stages,
+            stages * cycles,
+            stages * wavefronts,
+            instructions,
+            moves,
+            self._bytes(),
+            closing,
+        )
 
     def _loads(self, operand: Operand, cells: Many, cuts: Cuts) -> cost.Moves:
         held = self.cell if operand is self.x else self.value
@@ -212,7 +294,11 @@ class Method(abc.ABC):
     def rough_bytes(self, cuts: Cuts) -> tuple[Many, Many, Many]:
         """Of the patches of x and y, and of both their tables."""
         x, y = self.patches(cuts)
-        return self.x.rough_bytes(x), self.y.rough_bytes(y), UNIT * (self.x.rows(x) + self.y.rows(y))
+        return (
+            self.x.rough_bytes(x),
+            self.y.rough_bytes(y),
+            UNIT * (self.x.rows(x) + self.y.rows(y)),
+        )
 
     def window_constants(self, tile: Sequence[int], box: Sequence[int]) -> Constants:
         names = ("DEPTH_LINE", "HEIGHT_LINE", "WIDTH_LINE")
@@ -265,12 +351,31 @@ class Method(abc.ABC):
             "OUTPUT_PATCH": self.y.constants(y),
             "THREAD_BOUND": 128 * (512 // cut.registers),
         }
-        blocks = counts[GROUP] * counts[CHANNEL] * (chunks * splits if c.weight_gradient else patches)
+        blocks = (
+            counts[GROUP] * counts[CHANNEL] * (chunks * splits if c.weight_gradient else patches)
+        )
         arrays = (c.x, c.y, c.bias, c.w) if c.weight_gradient else (c.x, filters, c.bias, c.y)
-        numbers = parameters.Numbers(c.dtype, max(c.reach, c.groups, c.filters, *(s + n for s, n in zip(self.x.sizes, x.cells, strict=True))))
+        numbers = parameters.Numbers(
+            c.dtype,
+            max(
+                c.reach,
+                c.groups,
+                c.filters,
+                *(s + n for s, n in zip(self.x.sizes, x.cells, strict=True)),
+            ),
+        )
         total = y_table + UNIT * self.y.rows(y.cells)
         launch = parameters.launch(
-            self.source, self.card, numbers, arrays, constants, head + params, blocks, cut.threads, total, self.most_shared
+            self.source,
+            self.card,
+            numbers,
+            arrays,
+            constants,
+            head + params,
+            blocks,
+            cut.threads,
+            total,
+            self.most_shared,
         )
         return (launch, *route.launches), route.scratch
 
@@ -278,7 +383,13 @@ class Method(abc.ABC):
         """What a block takes."""
         outputs = [cut.counts[0], *(n * t for n, t in zip(cut.counts[1:], cut.tile, strict=True))]
         parts = [f"{'x'.join(map(str, outputs))} positions"]
-        for count, name in ((cut.groups, "groups"), (cut.filters, "filters"), (cut.channels, "channels")):
+        for count, name in (
+            (cut.groups, "groups"),
+            (cut.filters, "filters"),
+            (cut.channels, "channels"),
+        ):
             parts += [f"{count} {name}"] * (count > 1)
-        split = f"; sum split {cut.splits} ways" if self.c.weight_gradient and cut.splits > 1 else ""
+        split = (
+            f"; sum split {cut.splits} ways" if self.c.weight_gradient and cut.splits > 1 else ""
+        )
         return f"{', '.join(parts)} at a time{split}"

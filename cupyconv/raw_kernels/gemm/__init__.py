@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from cupyconv.candidate import Candidate, Card, UnsupportedError
 from cupyconv.lowering import Axis, Correlation
-from cupyconv.raw_kernels.gemm import correlate, weight_gradient
 from cupyconv.raw_kernels.formats import format_for
+from cupyconv.raw_kernels.gemm import correlate, weight_gradient
 
 # Offsets and coordinates have 64 bits, but the counts of channels, taps and tiles have 32.
 MAX_COUNT = 2**30

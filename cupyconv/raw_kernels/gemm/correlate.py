@@ -11,9 +11,9 @@ import numpy as np
 from cupyconv.candidate import SCRATCH, Candidate, Card
 from cupyconv.lowering import Correlation, View
 from cupyconv.raw_kernels import finish, parameters
+from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.gemm import cost, pack, tiling
 from cupyconv.raw_kernels.gemm.block import MOST_MERGED, Operand, Shape, Tier, suitable
-from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.gemm.search import Cut, Cuts, Many
 from cupyconv.raw_kernels.parameters import ceil_div, divisor
 

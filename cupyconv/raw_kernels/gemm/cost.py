@@ -14,8 +14,8 @@ import numpy as np
 
 from cupyconv.candidate import Card
 from cupyconv.raw_kernels import finish
-from cupyconv.raw_kernels.gemm.block import Block, Operand
 from cupyconv.raw_kernels.formats import Format
+from cupyconv.raw_kernels.gemm.block import Block, Operand
 from cupyconv.raw_kernels.gemm.search import Many
 
 CLOCK = 1.75e9

@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeAlias
 
 from cupyconv.lowering import Axis, Correlation, View
 from cupyconv.raw_kernels import parameters
-from cupyconv.raw_kernels.gemm.block import Block
 from cupyconv.raw_kernels.formats import Format
+from cupyconv.raw_kernels.gemm.block import Block
 from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
 
 Tile: TypeAlias = tuple[int, int, int, int]  # samples, then outputs along each axis

@@ -10,9 +10,9 @@ import numpy as np
 from cupyconv.candidate import SCRATCH, Candidate, Card
 from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels import finish, parameters
+from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.gemm import cost, tiling
 from cupyconv.raw_kernels.gemm.block import Operand, Shape, Tier, suitable
-from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.gemm.search import Cut, Cuts, Many
 from cupyconv.raw_kernels.parameters import ceil_div, divisor
 
