@@ -124,10 +124,9 @@ def check(options: Mapping[str, Any], rank: int) -> Settings:
         raise TypeError(f"there is no option {name!r}. {remedy}")
     limit, algo = options.get("workspace_limit"), options.get("algo", "auto")
     if isinstance(algo, Recipe):
-        algo, recipe = "auto" if len(algo.engines) > 1 else algo.engines[0], algo
+        recipe = algo
     else:
-        algo = choice("algo", algo, ALGOS)
-        recipe = Recipe() if algo == "auto" else Recipe((algo,))
+        recipe = Recipe() if choice("algo", algo, ALGOS) == "auto" else Recipe((str(algo),))
     return Settings(
         stride=per_axis("stride", options.get("stride", 1), rank, least=1),
         dilation=per_axis("dilation", options.get("dilation", 1), rank, least=1),
@@ -137,7 +136,7 @@ def check(options: Mapping[str, Any], rank: int) -> Settings:
         unshared=_flag("unshared", options.get("unshared", False)),
         flip=_flag("flip", options.get("flip", False)),
         channels_last=_flag("channels_last", options.get("channels_last", False)),
-        algo=algo,
+        algo="auto" if len(recipe.engines) > 1 else recipe.engines[0],
         recipe=recipe,
         precision=choice("precision", options.get("precision", "full"), PRECISIONS),
         workspace_limit=None if limit is None else integer("workspace_limit", limit, least=0),

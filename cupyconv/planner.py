@@ -268,8 +268,8 @@ class Plan:
         planned, problem = self.problem, program.problem
         if problem is planned or problem == planned:
             return self._program
-        # Only cuDNN is planned differently for alpha and beta.
-        if self.algo != "cudnn" and replace(problem, blends=planned.blends) == planned:
+        # A program that applies alpha and beta can also leave them at 1 and 0.
+        if replace(problem, blends=True) == planned:
             return self._program
         if _operands(problem) != _operands(planned):
             raise ValueError(

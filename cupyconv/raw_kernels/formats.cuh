@@ -109,9 +109,6 @@ struct OneWordFloat {
   }
 };
 
-// 16-bit data that is held as float32, and so is TF32 already.
-struct WidenedFloat : OneWordFloat<true> {};
-
 // float64 as a plane of low words and a plane of high words.
 struct Double {
   using Operand = double;

@@ -53,7 +53,6 @@ TF32 = Format("OneWordFloat<true>", "TF32", 8, 1, 6.3, 50, 2048, encode_instruct
 DOUBLE = Format("Double", "float64", 8, 2, 32.0, 50, 256, sum_bytes=8)
 HALF = Format("SixteenBit<Half>", "float16", 16, 1, 6.3, 75, 2048)
 BFLOAT = HALF._replace(name="SixteenBit<Bfloat>", label="bfloat16")
-WIDENED = TF32._replace(name="WidenedFloat", label="16-bit data as TF32", encode_instructions=0)
 # sm_75 has tensor cores for float16 alone.
 SHUFFLED = Format(
     "OneWordFloat<false>",

@@ -19,7 +19,7 @@ static struct {
 } threadIdx, blockIdx;
 
 namespace host {
-constexpr int MAX_THREADS = 256, MAX_COPIES = 2048, STACK_BYTES = 1 << 16;
+constexpr int MAX_THREADS = 512, MAX_COPIES = 2048, STACK_BYTES = 1 << 16;
 struct Copy {
   void* to;
   const void* from;
@@ -224,6 +224,7 @@ static void load_if(bool present, long long address, unsigned* to, unsigned long
   if (present && address % BYTES) host::fail("a misaligned load");
   if (present) memcpy(to, reinterpret_cast<void*>(address), BYTES);
 }
+inline void load_unit(const void* from, unsigned* to) { load_if<16>(true, size_t(from), to); }
 template <int BYTES>
 static void store_if(bool present, long long address, const unsigned* from) {
   if (present && address % BYTES) host::fail("a misaligned store");

@@ -7,7 +7,9 @@ by `cost`. The general kernel takes whatever they cannot, and the tiny calls.
 
 from __future__ import annotations
 
-from cupyconv.candidate import Candidate, Card
+import itertools
+
+from cupyconv.candidate import Candidate, Card, Launch
 from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels import finish, general
 from cupyconv.raw_kernels.direct.band_correlate import BandCorrelate
@@ -20,17 +22,24 @@ CORRELATE: tuple[type[Method], ...] = (StencilCorrelate, BandCorrelate)
 WEIGHT_GRADIENT: tuple[type[Method], ...] = (StencilWeightGradient, BandWeightGradient)
 
 MOST_WEIGHTS = 2**24  # of one filter; also bounds the steps that are compiled in
+SPARES = 2  # a cut knows its shared memory only roughly, and may turn out not to fit
 MOST_THIN = 24  # with more channels and more filters than this, gemm is always quicker
 
 
 def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
-    found = [general.candidate(c, card)]
-    if _is_worth_a_search(c, found[0]):
-        c = c.in_three_axes()
-        for method in WEIGHT_GRADIENT if c.weight_gradient else CORRELATE:
-            if method.takes(c, card):
-                found += method(c, card).candidates(count)
-    return found
+    plain = general.candidate(c, card)
+    if not _is_worth_a_search(c, plain):
+        return [plain]
+    c = c.in_three_axes()
+    methods = WEIGHT_GRADIENT if c.weight_gradient else CORRELATE
+    offers = [o for m in methods if m.takes(c, card) for o in m(c, card).offers(count + SPARES)]
+    built = (build() for _, build in sorted(offers, key=lambda offer: offer[0]))
+    return [plain, *itertools.islice(filter(_fits, built), count)]
+
+
+def _fits(candidate: Candidate) -> bool:
+    launches = [step for step in candidate.launches if isinstance(step, Launch)]
+    return all(launch.shared_bytes <= launch.kernel.shared_bytes for launch in launches)
 
 
 def _is_worth_a_search(c: Correlation, plain: Candidate) -> bool:

@@ -4,76 +4,94 @@
 // window. With one output in a tile, the band is the filter and the taps are merely folded into the
 // sum. With more, it holds the filter once for each output, shifted, and zeros elsewhere; that
 // gives a single filter enough rows. `windows` is never built: lanes gather it from the patch.
+//
+// Tiles that are neighbours along SLIDE_AXIS have windows that overlap, so a warp gathers each
+// *plane* of theirs once, and *slides* the band over it. Entries then leave that axis out.
 #pragma once
 #include "../formats.cuh"
 #include "window.cuh"
 
-// Lanes gather words, so an entry of 16-bit cells is two neighbours.
-constexpr int PAIR = sizeof(Cell) == 2 ? 2 : 1;
+// Lanes gather words, so 16-bit cells come in pairs. In a correlation those are neighbours in the
+// patch: channels if CHANNELS_INNER, and otherwise along the last axis.
+constexpr int PAIR = sizeof(Cell) == 2 ? 2 : 1, ENTRY_CELLS = WEIGHT_GRADIENT ? 1 : PAIR;
 using Word = Pack<Cell, PAIR>;
 
-// The entries of a window along one axis.
-template <class Line, int CELLS = 1>
+// The entries of a window along one axis, each of which stands for SPREAD cells that are met.
+template <class Line, int SPREAD, int ALIGNMENT = 1>
 struct Entries {
-  static constexpr int FIRST = Line::FIRST / CELLS * CELLS, GAP = CELLS > 1 ? CELLS : Line::GAP;
+  static constexpr int FIRST = Line::FIRST / ALIGNMENT * ALIGNMENT;
+  static constexpr int GAP = SPREAD > 1 ? SPREAD : Line::GAP;
   static constexpr int COUNT = (Line::span(Line::TAPS) - 1 - FIRST) / GAP + 1;
 
   DEVICE static constexpr int cell(int entry) { return FIRST + entry * GAP; }
-  DEVICE static constexpr int entry(int output, int tap) {
-    return (Line::cell(output, tap) - FIRST) / GAP;
-  }
+  DEVICE static constexpr int entry(int cell) { return (cell - FIRST) / GAP; }
 };
-using Depths = Entries<Depth>;
-using Heights = Entries<Height>;
-using Widths = Entries<Width, PAIR>;
-using Entry = Point<Heights::COUNT, Widths::COUNT>;
+constexpr int WIDTH_CELLS = CHANNELS_INNER ? 1 : ENTRY_CELLS;
+using Depths = Entries<Depth, SLIDE_AXIS == 0 ? SLIDES : 1>;
+using Heights = Entries<Height, SLIDE_AXIS == 1 ? SLIDES : 1>;
+using Widths = Entries<Width, WIDTH_CELLS, WIDTH_CELLS>;
+using WindowPoint = Point<Heights::COUNT, Widths::COUNT>;
 constexpr int WINDOW = Depths::COUNT * Heights::COUNT * Widths::COUNT;
 
-// Where in a patch the first tile has an entry. One past the chunk borrows the first.
-template <class Mover>
-DEVICE int address_of_entry(const Mover& input, int group, u32 index, int chunk) {
-  if (index >= chunk * WINDOW) index = 0;
-  Entry e(index % WINDOW);
-  return input.address(0, group, index / WINDOW, Depths::cell(e.z), Heights::cell(e.y),
-                       Widths::cell(e.x));
-}
+// Slide s of tile j meets plane j * SLIDE_STEP + s.
+constexpr int SLIDE_STEP = SLIDES == 1 ? 1 : SLIDE_AXIS == 0 ? Depth::STEP : Height::STEP;
 
-template <class Mover>
-DEVICE int address_of_row(const Mover& output, int group, u32 row) {
-  Output o(row % TILE);
-  return output.address(0, group, row / TILE, o.z, o.y, o.x);
-}
+// The first cell of an entry, in a patch of `chunk` channels. Entries follow the patch's order.
+struct Entry {
+  int channel, z, y, x;
+  bool exists;
+
+  DEVICE Entry(u32 index, u32 chunk) {
+    u32 words = CHANNELS_INNER ? chunk / ENTRY_CELLS : chunk;
+    exists = index < words * WINDOW;
+    if (!exists) index = 0;
+    WindowPoint point(CHANNELS_INNER ? index / words : index % WINDOW);
+    channel = CHANNELS_INNER ? index % words * ENTRY_CELLS : index / WINDOW;
+    z = Depths::cell(point.z), y = Heights::cell(point.y), x = Widths::cell(point.x);
+  }
+
+  template <class Mover>
+  DEVICE int address(const Mover& input, int group) const {
+    return input.address(0, group, channel, z, y, x);
+  }
+};
+
+// Rows follow the order of the patch of y. One past the FILTERS of a block borrows the first.
+struct BandRow {
+  bool exists;
+  int filter;
+  Output output;
+
+  DEVICE explicit BandRow(u32 row)
+      : exists(row < FILTERS * TILE),
+        filter(!exists ? 0 : FILTERS_INNER ? row % FILTERS : row / TILE),
+        output(!exists ? 0 : FILTERS_INNER ? row / FILTERS : row % TILE) {}
+
+  template <class Mover>
+  DEVICE int address(const Mover& mover, int group) const {
+    return mover.address(0, group, filter, output.z, output.y, output.x);
+  }
+};
 
 // Where a tile's cells lie in the two patches, relative to those of the first tile.
 struct Offsets {
-  Count input, output;
+  int input, output;
 };
 
-// A tile's offsets are the sum of those of its lane, its octet of lanes, and its warp.
+// A tile's offsets are the sum of those of its lane, its warp and its column tile. In x the last
+// is a plane.
 struct Tiles {
-  Offsets lane[8], warp[8], octet[MOST_OCTETS];
+  Offsets lane[16], warp[16], column[MOST_PLANES];
 };
 
 // Turns N gathered words into a fragment. Unless EXTREME, the largest floats come out non-finite.
 template <bool LEFT, bool EXTREME, int N>
 DEVICE void encode(const Word (&gathered)[N], u32 (&fragment)[Format::PLANES][N]) {
-  if constexpr (PAIR == 2 || same<Format, WidenedFloat>) {
-    memcpy(fragment, gathered, sizeof gathered);
-  } else {
-    Operand values[Format::CHANNELS] = {};
-    u32 words[Format::PLANES][8];
-    memcpy(values, gathered, sizeof gathered);
-    Format::template encode<LEFT, false, EXTREME>(values, words);
+  Operand values[Format::CHANNELS] = {};
+  u32 words[Format::PLANES][8];
+  memcpy(values, gathered, sizeof gathered);
+  if constexpr (PAIR == 2) memcpy(words, gathered, sizeof gathered);
+  else Format::template encode<LEFT, false, EXTREME>(values, words);
 #pragma unroll
-    for (int i = 0; i < N * Format::PLANES; ++i) fragment[i / N][i % N] = words[i / N][i % N];
-  }
-}
-
-// Whether any thread of the block holds a sum that is not finite. It is also a barrier.
-template <int N, class Sums>
-DEVICE bool any_not_finite(const Sums& sums) {
-  Sum all[4] = {};
-#pragma unroll
-  for (int i = 0; i < N; ++i) all[i % 4] += sums[i];
-  return __syncthreads_or(!isfinite(all[0] + all[1] + all[2] + all[3]));
+  for (int i = 0; i < N * Format::PLANES; ++i) fragment[i / N][i % N] = words[i / N][i % N];
 }

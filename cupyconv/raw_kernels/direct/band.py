@@ -3,170 +3,184 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cupyconv.candidate import Card
 from cupyconv.lowering import Correlation
-from cupyconv.raw_kernels.direct.patch import BANKS, CHANNEL, HEIGHT, UNIT, Layout, Operand
+from cupyconv.raw_kernels.direct.patch import BANKS, CHANNEL, DEPTH, HEIGHT, SAMPLE, UNIT, WIDTH, Layout, Operand
 from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, balanced, triples, up_to
-from cupyconv.raw_kernels.direct.tiling import MOST_THREADS, Method
-from cupyconv.raw_kernels.formats import Format
+from cupyconv.raw_kernels.direct.tiling import Method
+from cupyconv.raw_kernels.formats import format_for
 from cupyconv.raw_kernels.parameters import Constants
 
-MOST_WARPS, MOST_OCTETS = MOST_THREADS // 32, 32
+MOST_WARPS, MOST_PLANES = 16, 64
 STEP = 8  # words in the sum of one mma
-CHAIN = 8  # steps after which float32 leaves the tensor cores, which truncate
+CHAIN = 9  # mma after which float32 leaves the tensor cores, which truncate
 ISSUE = 0.8  # cycles that any other instruction takes from the mma
-CONFLICTS = 1.25  # typical, for a gather
+CONFLICTS = 1.2  # typical, for a gather
+NO_AXIS = -1
 LANES = np.arange(32)
 
 
+class Spread(NamedTuple):
+    """How a patch's tiles are shared out. Each field is their coordinates, as (4, count)."""
+
+    lanes: Any
+    warps: Any
+    rest: Any
+
+
 class Band(Method):
-    """Its cuts also have the `entries` of a window along each axis, their product `window`, a
-    warp's `row_tiles` and `column_tiles`, and the `tile_warps` that share out a patch's tiles."""
+    """Its cuts also have a warp's `row_tiles` and `column_tiles`; the `tile_warps` that share out
+    a patch; the `axis` of the `slides`; and a window's `entries` (three), `window` in all."""
 
     @staticmethod
     def takes(c: Correlation, card: Card) -> bool:
         return c.dtype.kind not in "iuc" and card.arch >= 80 and not c.order
 
-    def __init__(self, c: Correlation, card: Card, fmt: Format, cell: np.dtype[Any] | None) -> None:
-        super().__init__(c, card, cell)
-        self.format, self.pair = fmt, 2 if self.cell.itemsize == 2 else 1
-        self.word_bytes = self.pair * self.cell.itemsize
-        self.cells_in_entry = np.array([1, 1, self.pair])[:, None]
+    def hold(self) -> None:
+        c = self.c
+        for operand, cell in ((self.x, c.dtype), (self.y, c.dtype if c.weight_gradient else self.stored)):
+            operand.hold(cell, keeps_order=operand.fastest == CHANNEL and operand.aligned > 1)
+        self.format, self.pair = format_for(c, self.card), 2 if c.dtype.itemsize == 2 else 1
+        self.word_bytes = self.pair * c.dtype.itemsize
+        entry_cells = 1 if c.weight_gradient else self.pair
+        self.entry_channels = entry_cells if self.x.inner == CHANNEL else 1
+        self.entry_width = entry_cells // self.entry_channels
 
-    def tiles(self) -> Cuts:
-        """Every tile, with each number of row tiles that it can use."""
+    def tiles(self, most_slides: int) -> Cuts:
+        """Every tile, with each number of row tiles that it can use, and each axis to slide on."""
         c = self.c
         sizes = [
             up_to(a.outputs, [n * a.up for n in POWERS[: 1 if a.taps == 1 and most < 6 else most]])
             for a, most in zip(c.axes, (3, 4, 6), strict=True)
         ]
-        cuts = Cuts.of(tile=triples(*sizes), row_tiles=(1, 2, 3, 4))
-        outputs = cuts.tile.prod(0)
+        # Sliding gains where the windows of neighbouring tiles overlap.
+        spans, steps = self.spans(self.up, self.taps).ravel(), self.stride.ravel()
+        axes = [a for a in (0, 1) if spans[a] > steps[a] and c.axes[a].outputs > 2 * c.axes[a].up]
+        cuts = Cuts.of(tile=triples(*sizes), row_tiles=(1, 2, 3, 4), axis=(NO_AXIS, *axes))
+        outputs, along = cuts.tile.prod(0), self.along(cuts)
         cuts.filters = balanced(c.filters, np.maximum(np.floor(16 * cuts.row_tiles / outputs), 1))
-        whole_words = cuts.tile[2] * self.stride[2] / self.up[2] % self.pair == 0
-        cuts = cuts.where(whole_words & (np.ceil(cuts.filters * outputs / 16) == cuts.row_tiles))
-        cuts.taps = np.repeat(self.taps, len(cuts), 1)
-        cuts.entries = (
-            np.floor(
-                (self.spans(cuts.tile, self.taps) - 1 - self._firsts()) / self._gaps(cuts.tile)
-            )
-            + 1
-        )
+        whole_words = cuts.tile[2] * self.stride[2] / self.up[2] % self.entry_width == 0
+        fills = np.ceil(cuts.filters * outputs / 16) == cuts.row_tiles
+        cuts = cuts.where(whole_words & fills & ((cuts.tile == self.up) | ~along).all(0))
+
+        cuts.slides = np.where(cuts.axis == NO_AXIS, 1, balanced(spans, most_slides)[cuts.axis.astype(int)])
+        cuts.slide_step = np.where(cuts.axis == NO_AXIS, 1, steps[cuts.axis.astype(int)])
+        gaps, width = self._gaps(cuts), self.entry_width
+        firsts = np.ceil(self.phase / self.up)
+        firsts[2] -= firsts[2] % width
+        spans = self.spans(cuts.tile, self.taps)
+        cuts.entries = np.floor((spans - 1 - firsts) / gaps) + 1
         cuts.window = np.maximum(cuts.entries, 0).prod(0)
-        return cuts.where(cuts.window > 0)
+        # Whole slides may reach past the window.
+        cuts.taps = self.taps + self.along(cuts) * (cuts.entries * gaps - spans) / self.dilation
+        return cuts.where((cuts.window > 0) & ((cuts.slides > cuts.slide_step) | (cuts.axis == NO_AXIS)))
 
-    def _firsts(self) -> Many:
-        firsts: Many = np.ceil(self.phase / self.up) // self.cells_in_entry * self.cells_in_entry
-        return firsts
+    def along(self, cuts: Cuts) -> Any:
+        """For each of the three axes, whether the band slides along it."""
+        return np.arange(3)[:, None] == cuts.axis
 
-    def _gaps(self, tile: Many) -> Many:
-        gaps = np.where((tile == 1) & (self.up == 1), self.dilation, 1)
-        return np.where(self.cells_in_entry > 1, self.cells_in_entry, gaps)
+    def _gaps(self, cuts: Cuts) -> Many:
+        """The cells between entries, along each axis."""
+        gaps = np.where((np.reshape(cuts.tile, (3, -1)) == 1) & (self.up == 1), self.dilation, 1)
+        if self.entry_width > 1:
+            gaps[2] = self.entry_width
+        return np.where(self.along(cuts), cuts.slides, gaps)
 
-    def sum_registers(self, cuts: Cuts, two_levels: Any) -> Many:
-        count: Many = (
-            4 * cuts.row_tiles * cuts.column_tiles * (self.format.sum_bytes / 4 + two_levels)
-        )
-        return count
-
-    def step_cycles(self, cuts: Cuts, gathers: Many, others: Any, two_levels: Any) -> Many:
-        """Of a warp that gathers and encodes so many words, and issues some other instructions."""
+    def step_cycles(self, mma: Many, gathers: Many, others: Any, two_levels: Any) -> Many:
+        """Of a warp that also gathers and encodes so many words, and has other instructions."""
         fmt = self.format
-        each = 1 + fmt.encode_instructions
-        mma = cuts.row_tiles * cuts.column_tiles * (fmt.mma_cycles + ISSUE * 6 / CHAIN * two_levels)
-        cycles: Many = mma + ISSUE * (gathers * each + others)
+        each = fmt.mma_cycles + ISSUE * 6 / CHAIN * two_levels
+        cycles: Many = mma * each + ISSUE * (gathers * (1 + fmt.encode_instructions) + others)
         return cycles
 
     def price(self, cuts: Cuts, steps: Many) -> Many:
         """Of an output and channel, if a warp takes `steps` steps for eight tiles."""
-        busy = (cuts.cycles**3 + (4 * cuts.wavefronts) ** 3) ** (1 / 3)
+        busy = (cuts.step_cycles**3 + (4 * cuts.wavefronts) ** 3) ** (1 / 3)
         blocks = np.ceil(self.c.filters / cuts.filters)
-        price: Many = busy * steps * blocks * self.overhang(cuts.tile) / cuts.tile.prod(0)
+        price: Many = busy * steps * blocks * self.overhang(cuts.tile * cuts.run) / cuts.tile.prod(0)
         return price
 
-    def spread(self, cut: Cuts) -> list[Any]:
-        """The tiles of the lanes, the warps and the octets, each as coordinates (4, count).
+    def spread(self, cut: Cuts, lane_bits: int) -> Spread:
+        """Lanes go along the last axis as far as the banks do, and warps take the longest steps."""
+        bits = []
+        for d, count, run in zip((3, 2, 1, 0), cut.counts[::-1], [*cut.run[::-1], 1], strict=True):
+            bits += [(d, run << bit) for bit in range((count // run).bit_length() - 1)]
+        apart = self._steps(cut)[2] * self.x.cell.itemsize * (self.x.inner == WIDTH)
+        near = [(d, n) for d, n in bits[:lane_bits] if d == 3 and 2 * n * apart <= UNIT * BANKS]
+        # Tiles that are a run apart tend to fall in the same banks.
+        later = sorted(bits[len(near) :], key=lambda bit: 2 * (bit[0] == cut.axis + 1 > 0) + (bit[0] == 3))
+        lanes = (near + later)[:lane_bits]
+        others = [bit for bit in bits if bit not in lanes]
+        rest = len(others) - (cut.tile_warps.bit_length() - 1)
+        return Spread(*map(_coordinates, (lanes, others[rest:], others[:rest])))
 
-        Lanes go along the last axis as far as the banks do, and warps take the largest strides.
-        """
-        axis = self.c.axes[2]
-        apart = cut.tile[2] * axis.stride // axis.up * self.cell.itemsize
-        bits = [
-            (d, 1 << bit) for d in (3, 2, 1, 0) for bit in range(cut.counts[d].bit_length() - 1)
-        ]
-        near = [(d, size) for d, size in bits[:3] if d == 3 and 2 * size * apart <= UNIT * BANKS]
-        order = near + sorted(bits[len(near) :], key=lambda bit: bit[0] == 3)
-        lanes, rest = order[:3], [bit for bit in bits if bit not in order[:3]]
-        octets = len(rest) - (cut.tile_warps.bit_length() - 1)
-        return [_coordinates(part) for part in (lanes, rest[octets:], rest[:octets])]
+    def _steps(self, cut: Cuts) -> list[int]:
+        return [n * a.stride // a.up for n, a in zip(cut.tile, self.c.axes, strict=True)]
 
-    def tile_cells(self, cut: Cuts, tiles: Any) -> tuple[list[Any], list[Any]]:
+    def tile_cells(self, cut: Cuts, tiles: Any) -> list[list[Any]]:
         """The first cells of these tiles, in the patches of x and of y."""
-        outputs = [t * n for t, n in zip(tiles[1:], cut.tile, strict=True)]
-        inputs = [o * a.stride // a.up for o, a in zip(outputs, self.c.axes, strict=True)]
-        return [tiles[0], 0, 0, *inputs], [tiles[0], 0, 0, *outputs]
+        return [
+            [tiles[0], 0, 0, *(t * n for t, n in zip(tiles[1:], steps, strict=True))]
+            for steps in (self._steps(cut), cut.tile)
+        ]
 
     def entry_cells(self, cut: Cuts, entries: Any) -> list[Any]:
-        channel, *along = np.unravel_index(
-            entries % (cut.channels * cut.window), (cut.channels, *cut.entries)
-        )
-        gaps = self._gaps(np.array(cut.tile)[:, None]).astype(int).ravel()
-        return [0, 0, channel, *(i * gap for i, gap in zip(along, gaps, strict=True))]
+        channels = cut.channels // self.entry_channels
+        channel, *along = _digits(entries, channels, cut.entries, self.x.inner == CHANNEL)
+        gaps = self._gaps(cut).astype(int).ravel()
+        return [0, 0, channel * self.entry_channels, *(i * g for i, g in zip(along, gaps, strict=True))]
 
     def row_cells(self, cut: Cuts, rows: Any) -> list[Any]:
-        shape = (cut.filters, *cut.tile)
-        return [0, 0, *np.unravel_index(rows % math.prod(shape), shape)]
+        return [0, 0, *_digits(rows, cut.filters, cut.tile, self.y.inner == CHANNEL)]
 
-    def layout(self, operand: Operand, cells: list[int], *parts: list[Any]) -> Layout:
-        """Pad the rows and the channels, so that the sample gathers meet few bank conflicts.
+    def layouts(self, cut: Cuts, x_parts: list[Any], y_parts: list[Any]) -> list[Layout]:
+        """Skew the patches, so that some sample accesses meet few bank conflicts.
 
-        A gather's cells are the sum of the `parts`, each with a row of lanes for every sample.
+        An access's cells are the sum of the parts, each with a row of lanes for every sample.
         """
-        gathered = [sum(indices) for indices in zip(*parts, strict=True)]
-        skews: dict[int, Any] = {}
+        operands = (self.x, self.y)
+        widths = self._steps(cut)[2], cut.tile[2]
+        return list(map(_skewed, operands, self.cells(cut), widths, (x_parts, y_parts)))
 
-        def laid_out() -> Layout:
-            return operand.layout(cells, [1] * 6, lambda d, units: skews.get(d, 0))
+    def offsets(self, cells: list[list[Any]], layouts: list[Layout], length: int) -> list[int]:
+        """An array of `Offsets`."""
+        x, y = (layout.offset(c) for layout, c in zip(layouts, cells, strict=True))
+        words: list[int] = (x + (y << 32)).tolist()
+        return words + [0] * (length - len(words))
 
-        for d in (HEIGHT, CHANNEL):
-            if cells[d] > 1 and d != operand.fastest and np.ptp(gathered[d]) > 0:
-                skews[d] = np.arange(BANKS)[:, None, None]
-                layout = laid_out()
-                growth = np.ravel(layout.bytes / np.min(layout.bytes))
-                skews[d] = int(np.argmin(_wavefronts(layout.offset(gathered)) * growth))
-        return laid_out()
-
-    def tile_parameters(self, cut: Cuts, spread: list[Any], layouts: list[Layout]) -> list[int]:
-        """The fields of `Tiles`."""
-        params = []
-        for tiles, length in zip(spread, (8, MOST_WARPS, MOST_OCTETS), strict=True):
-            cells = self.tile_cells(cut, tiles)
-            offsets = np.transpose(
-                [layout.offset(c) for layout, c in zip(layouts, cells, strict=True)]
-            )
-            params += offsets.ravel().tolist() + [0, 0] * (length - len(offsets))
-        return params
+    def tile_parameters(self, cut: Cuts, spread: Spread, layouts: list[Layout]) -> list[int]:
+        """The fields of `Tiles`. Unless they slide, the column tiles are `spread.rest`."""
+        lanes, warps, columns = (self.tile_cells(cut, tiles) for tiles in spread)
+        if cut.axis != NO_AXIS:
+            planes, d = np.arange(MOST_PLANES), DEPTH + cut.axis
+            columns = [[planes * n * (e == d) for e in range(6)] for n in (1, cut.tile[cut.axis])]
+        lengths = (16, MOST_WARPS, MOST_PLANES)
+        parts = zip((lanes, warps, columns), lengths, strict=True)
+        return [word for cells, length in parts for word in self.offsets(cells, layouts, length)]
 
     def constants(self, cut: Cuts) -> Constants:
         return {
             **self.window_constants(cut.tile, [a.taps for a in self.c.axes]),
             "FORMAT": self.format.name,
+            "WEIGHT_GRADIENT": self.c.weight_gradient,
+            "FILTERS": cut.filters,
             "ROW_TILES": cut.row_tiles,
-            "MOST_OCTETS": MOST_OCTETS,
+            "SLIDE_AXIS": cut.axis,
+            "SLIDES": cut.slides,
+            "CHANNELS_INNER": self.x.inner == CHANNEL,
+            "FILTERS_INNER": self.y.inner == CHANNEL,
+            "MOST_PLANES": MOST_PLANES,
         }
 
     def describe(self, cut: Cuts) -> str:
         tile = "x".join(map(str, cut.tile))
-        how = (
-            "taps folded into a product"
-            if math.prod(cut.tile) == 1
-            else f"banded product on tiles of {tile}"
-        )
-        return f"{how}, in {self.format.label}; {self.explain(cut)}"
+        how = f"banded product on tiles of {tile}" if tile != "1x1x1" else "taps folded into a product"
+        sliding = ", sliding" * (cut.axis != NO_AXIS)
+        return f"{how}{sliding}, in {self.format.label}; {self.explain(cut)}"
 
 
 def _coordinates(bits: list[tuple[int, int]]) -> Any:
@@ -178,10 +192,37 @@ def _coordinates(bits: list[tuple[int, int]]) -> Any:
     return coordinates
 
 
-def _wavefronts(offsets: Any) -> Any:
+def _digits(numbers: Any, channels: int, box: list[int], channels_inner: bool) -> list[Any]:
+    """The channel, and then the place in the box, that each number stands for."""
+    shape = [*box, channels] if channels_inner else [channels, *box]
+    digits = list(np.unravel_index(numbers % math.prod(shape), shape))
+    return [digits.pop(), *digits] if channels_inner else digits
+
+
+def _skewed(operand: Operand, cells: list[int], width: int, parts: list[Any]) -> Layout:
+    accessed = [sum(indices) for indices in zip(*parts, strict=True)]
+    periods = [1, 1, 1, 1, 1, 1 if operand.inner == WIDTH else width]
+    skews: dict[int, Any] = {}
+
+    def laid_out() -> Layout:
+        return operand.layout(cells, periods, lambda d, units: skews.get(d, 0))
+
+    for d in (WIDTH, HEIGHT, DEPTH, SAMPLE, CHANNEL):
+        if d not in (operand.inner, operand.fastest) and np.ndim(accessed[d]) and np.ptp(accessed[d], -1).any():
+            skews[d] = np.arange(BANKS)[:, None, None]
+            layout = laid_out()
+            wavefronts = _wavefronts(layout.offset(accessed), operand.cell.itemsize)
+            skews[d] = int(np.argmin(wavefronts * np.sqrt(np.ravel(layout.bytes))))
+            if wavefronts[0] == 1:
+                break
+    return laid_out()
+
+
+def _wavefronts(offsets: Any, cell_bytes: int) -> Any:
     """The mean over the samples, for each choice, of offsets (choice, sample, lane) in bytes."""
-    words = np.sort(offsets // 4)
+    banks = 16 if cell_bytes == 8 else 32  # half a warp at a time reads two words each
+    words = np.sort(offsets.reshape(len(offsets), -1, banks) // (128 // banks))
     distinct = np.diff(words, prepend=-1) != 0
-    gathers = np.arange(words[..., 0].size).reshape(*words.shape[:2], 1)
-    per_bank = np.bincount((gathers * 32 + words % 32)[distinct], minlength=words.size)
+    accesses = np.arange(words[..., 0].size).reshape(*words.shape[:2], 1)
+    per_bank = np.bincount((accesses * banks + words % banks)[distinct], minlength=words.size)
     return per_bank.reshape(words.shape).max(2).mean(1)

@@ -11,32 +11,76 @@ struct Params {
   Count steps, entries;     // in a chunk; and where their offsets are in shared memory
 };
 
-constexpr int SUMS = ROW_TILES * COLUMN_TILES * 4, STEP_UNITS = ROW_TILES * Format::PLANES * 32;
+constexpr int PLANES = (COLUMN_TILES - 1) * SLIDE_STEP + SLIDES;
+constexpr int SLIDE_UNITS = ROW_TILES * Format::PLANES * 32;
+// One turn of the main loop is a step, or two that are short.
+constexpr int TURN_STEPS = SLIDES == 1 ? 2 : 1, TURN = TURN_STEPS * SLIDES;
+using WarpSums = Sums<Sum, ROW_TILES * COLUMN_TILES * 4>;
 
-struct BandStep {
+// The band's fragments for one slide.
+struct Fragments {
   u32 words[ROW_TILES][Format::PLANES][4];
 
-  DEVICE void load(const Unit* band, int step, int steps) {
+  DEVICE void load(const Unit* band, int slide) {
 #pragma unroll
     for (int i = 0; i < ROW_TILES * Format::PLANES; ++i)
-      load_if<16>(true, i64(band + smaller(step, steps - 1) * STEP_UNITS + i * 32),
-                  words[i / Format::PLANES][i % Format::PLANES]);
+      load_unit(band + slide * SLIDE_UNITS + i * 32, words[i / Format::PLANES][i % Format::PLANES]);
   }
 };
 
-DEVICE void take_step(const Params& p, Sum* sums, const BandStep& band, int corner, int table,
-                      int step) {
-  auto entries = load_shared<Pack<int, 2>>(table + step * 32);
-  int near = corner + entries.at[0], far = corner + entries.at[1];
+// `ahead` holds the first fragments of the band. Both it and `table` are read past their ends.
+DEVICE void take_steps(const Params& p, WarpSums& sums, Fragments (&ahead)[AHEAD], const Unit* band,
+                       int corner, int table) {
+  auto entries = load_shared<Pack<int, 2>>(table);
+#pragma unroll 1
+  for (int step = 0; step < p.steps; step += TURN_STEPS, band += TURN * SLIDE_UNITS) {
+    u32 planes[PLANES][Format::PLANES][2];
+    int near, far;
 #pragma unroll
-  for (int j = 0; j < COLUMN_TILES; ++j) {
-    int octet = p.tiles.octet[j].input;
-    Word words[2] = {load_shared<Word>(near + octet), load_shared<Word>(far + octet)};
-    u32 windows[Format::PLANES][2];
-    encode<false, false>(words, windows);
+    for (int n = 0; n < TURN; ++n) {
+      int slide = n % SLIDES;
+      if (slide == 0) {
+        near = corner + entries.at[0], far = corner + entries.at[1];
+        entries = load_shared<Pack<int, 2>>(table += 32);
+      }
+      if (n < SLIDES || step + 1 < p.steps)
 #pragma unroll
-    for (int i = 0; i < ROW_TILES; ++i)
-      Format::multiply(sums + (i * COLUMN_TILES + j) * 4, band.words[i], windows);
+        for (int j = 0; j < COLUMN_TILES; ++j) {
+          int plane = j * SLIDE_STEP + slide, offset = p.tiles.column[plane].input;
+          if (slide < SLIDE_STEP || j == COLUMN_TILES - 1) {
+            Word words[2] = {load_shared<Word>(near + offset), load_shared<Word>(far + offset)};
+            encode<false, false>(words, planes[plane]);
+          }
+#pragma unroll
+          for (int i = 0; i < ROW_TILES; ++i)
+            Format::multiply(sums.fresh + (i * COLUMN_TILES + j) * 4, ahead[n % AHEAD].words[i], planes[plane]);
+        }
+      ahead[n % AHEAD].load(band, n + AHEAD < TURN ? n + AHEAD : TURN + n % AHEAD);
+      if ((n + 1) % CHAIN_SLIDES == 0 || n == TURN - 1) sums.end_step();
+    }
+  }
+}
+
+// Puts a warp's sums into the patch of y. A lane has two rows of two tiles in each mma tile, and
+// stores them in pairs where those are neighbours.
+enum Pairs { NO_PAIRS, ROW_PAIRS, TILE_PAIRS };
+
+DEVICE void spill(const Params& p, const WarpSums& sums, const OutputMover& output, int group, int corner) {
+  int lane = threadIdx.x % 32, right = p.tiles.lane[1].output;
+  corner += p.tiles.lane[lane % 4 * 2].output;
+#pragma unroll
+  for (int half = 0; half < 2 * ROW_TILES; half += PAIRS == ROW_PAIRS ? 2 : 1) {
+    BandRow row(half / 2 * 16 + lane / 4 * 2 + half % 2);
+    if (!row.exists) break;
+    int place = opaque(row.address(output, group) + corner);
+#pragma unroll
+    for (int j = 0; j < 2 * COLUMN_TILES; j += PAIRS == TILE_PAIRS ? 2 : 1) {
+      int i = (half / 2 * COLUMN_TILES + j / 2) * 4 + half % 2 * 2 + j % 2;
+      constexpr int N = PAIRS == NO_PAIRS ? 1 : 2;
+      Pack<OutputCell, N> cells;
+      for (int k = 0; k < N; ++k) cells.at[k] = convert<OutputCell>(sums[i + k * (PAIRS == ROW_PAIRS ? 2 : 1)]);
+      store_shared(opaque(place + j % 2 * right) + p.tiles.column[j / 2].output, cells);
+    }
   }
 }
 
@@ -88,9 +132,9 @@ DEVICE void repair(const Block& block, const X* x, const W* w, const Bias* bias)
       inside &= at[d] < output.patch.side[d].size;
     }
     if (rest > 0) break;
-    Sum& sum = shared_at<Sum>(output.address(in[0], in[1], in[2], in[3], in[4], in[5]));
-    if (inside && !isfinite(sum))
-      sum = plain_sum(block, x, w, at) + block.bias_of(bias, in[GROUP], in[CHANNEL]);
+    auto& sum = shared_at<OutputCell>(output.address(in[0], in[1], in[2], in[3], in[4], in[5]));
+    if (inside && !isfinite(convert<Sum>(sum)))
+      sum = convert<OutputCell>(plain_sum(block, x, w, at) + block.bias_of(bias, in[GROUP], in[CHANNEL]));
   }
   __syncthreads();
 }
@@ -104,41 +148,39 @@ KERNEL(band_correlate, THREAD_BOUND, 1) {
 #pragma unroll 1
   for (int i = threadIdx.x; i < 8 * steps; i += t.threads)
     shared_at<int>(block.base + p.entries + (i / 8 * 8 + i % 4 * 2 + i / 4 % 2) * 4) =
-        address_of_entry(block.input, 0, i, t.chunk.value);
+        Entry(i, t.chunk.value).address(block.input, 0);
 
   int corner =
       opaque(block.input.offset(GROUP, group) + int(warp.input + p.tiles.lane[lane / 4].input));
   int table = opaque(block.base + int(p.entries) + lane % 4 * 8);
   i64 bands = smaller<Index>(block.first_group() + group, block.groups() - 1);
   bands = (bands * t.patches[CHANNEL].value + block.of_output[CHANNEL]) * t.chunks.value;
-  const Unit* band = reinterpret_cast<const Unit*>(w) + bands * steps * STEP_UNITS + lane;
-  Sums<Sum, SUMS> sums;
-  BandStep even, odd;  // each is loaded two steps ahead
-  block.for_each_chunk(
-      x, [&] { even.load(band, 0, steps), odd.load(band, 1, steps); },
-      [&] {
-#pragma unroll 1
-        for (int step = 0; step < steps; step += 2) {
-          take_step(p, sums.fresh, even, corner, table, step);
-          even.load(band, step + 2, steps);
-          if (step + 1 < steps) take_step(p, sums.fresh, odd, corner, table, step + 1);
-          odd.load(band, step + 3, steps);
-          sums.end_step();
-        }
-        band += steps * STEP_UNITS;
-      });
-
-  int left = warp.output + p.tiles.lane[lane % 4 * 2].output, right = p.tiles.lane[1].output;
+  const Unit* band = reinterpret_cast<const Unit*>(w) + bands * steps * SLIDES * SLIDE_UNITS + lane;
+  WarpSums sums;
 #pragma unroll
   for (int half = 0; half < 2 * ROW_TILES; ++half) {
-    int row = half * 8 + lane / 4, place = address_of_row(block.output, group, row) + left;
-    if (row >= t.filters.value * TILE) break;
-    Value offset = block.bias_of(bias, group, row / TILE);
+    Value start = block.bias_of(bias, group, BandRow(half / 2 * 16 + lane / 4 * 2 + half % 2).filter);
 #pragma unroll
     for (int j = 0; j < 2 * COLUMN_TILES; ++j)
-      shared_at<Sum>(place + j % 2 * right + p.tiles.octet[j / 2].output) =
-          sums[(half / 2 * COLUMN_TILES + j / 2) * 4 + half % 2 * 2 + j % 2] + offset;
+      sums.start((half / 2 * COLUMN_TILES + j / 2) * 4 + half % 2 * 2 + j % 2, start);
   }
-  if (any_not_finite<SUMS>(sums)) repair(block, x, w, bias);
+  Fragments ahead[AHEAD];
+  block.for_each_chunk(
+      x,
+      [&] {
+#pragma unroll
+        for (int n = 0; n < AHEAD; ++n) ahead[n].load(band, n);
+      },
+      [&] {
+        take_steps(p, sums, ahead, band, corner, table);
+        band += steps * SLIDES * SLIDE_UNITS;
+      });
+
+  spill(p, sums, block.output, group, warp.output);
+  // What is not finite in a window spoils every row of its tile, so any one row shows it.
+  Sum all = 0;
+#pragma unroll
+  for (int j = 0; j < COLUMN_TILES; ++j) all += sums[4 * j] + sums[4 * j + 1];
+  if (__syncthreads_or(!isfinite(all))) repair(block, x, w, bias);
   block.output.store(y, block.of_output, p.scalars);
 }

@@ -7,135 +7,146 @@ from typing import Any
 import numpy as np
 
 from cupyconv.arrays import dense_steps
-from cupyconv.candidate import SCRATCH, Candidate, Card, Launch
-from cupyconv.lowering import Correlation, View, no_bias
+from cupyconv.candidate import SCRATCH, Candidate, Launch
+from cupyconv.lowering import View, no_bias
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.direct import cost
-from cupyconv.raw_kernels.direct.band import CHAIN, CONFLICTS, LANES, MOST_WARPS, STEP, Band
-from cupyconv.raw_kernels.direct.patch import UNIT, small_divisor
-from cupyconv.raw_kernels.direct.search import Cuts, Many, kind_of
+from cupyconv.raw_kernels.direct.band import CHAIN, CONFLICTS, LANES, MOST_PLANES, MOST_WARPS, NO_AXIS, STEP, Band, Spread
+from cupyconv.raw_kernels.direct.patch import CHANNEL, UNIT, WIDTH, small_divisor
+from cupyconv.raw_kernels.direct.search import Cuts, Many, balanced, kind_of
 from cupyconv.raw_kernels.direct.tiling import MOST_SCRATCH
-from cupyconv.raw_kernels.formats import format_for
 from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
 
 PACK_SOURCE, PACK_THREADS = ("direct/band_pack.cu", "band_pack"), 128
-TILES_KEPT = 1  # for each shape of a warp
+MOST_MMA = 600  # in an unrolled step
+MOST_CHAINS = 100
+TILES_KEPT = 10
+NO_PAIRS, ROW_PAIRS, TILE_PAIRS = range(3)
 
 
 class BandCorrelate(Band):
     source = ("direct/band_correlate.cu", "band_correlate")
 
-    def __init__(self, c: Correlation, card: Card) -> None:
-        super().__init__(c, card, format_for(c, card), c.dtype)
-
     def cuts(self) -> Cuts:
         c = self.c
-        cuts = self.shaped(self._tiles(), 32, 8 * 16 * MOST_WARPS, balance=False)
+        cuts = self.shaped(self._tiles(), 8, 1024, balance=False)
         cuts.tile_warps = cuts.counts.prod(0) / (8 * cuts.column_tiles)
         groups = Cuts.of(groups=self.group_choices(MOST_WARPS))
-        warps = cuts.tile_warps[:, None] * groups.groups
-        cuts = cuts.paired(
-            groups, (cuts.tile_warps >= 1)[:, None] & (warps >= 2) & (warps <= MOST_WARPS)
-        )
+        warps, tile_warps = cuts.tile_warps[:, None] * groups.groups, cuts.tile_warps[:, None]
+        most = np.maximum(groups.groups, MOST_WARPS / 2)
+        cuts = cuts.paired(groups, (tile_warps >= 1) & (warps >= 2) & (warps <= most))
         cuts.threads = 32 * cuts.tile_warps * cuts.groups
 
-        cuts.channels = np.ones(len(cuts))
-        x, y, tables = self.rough_bytes(cuts)
-        x_table = UNIT * self.x.rows(self.patches(cuts)[0]) * (len(self.x.column_dimensions) == 1)
-        x, y = 1.1 * x + 4 * cuts.window, 1.05 * y
-        blocks = np.maximum(cost.resident(self.card, cuts.threads, cuts.registers, y + tables), 1)
         # The bands come through L1, which has what shared memory leaves.
-        room = 0.85 * self.card.shared_per_multiprocessor / blocks - 2048 - tables
-        cuts.channels = self.chunk(room / (x + x_table))
-        cuts.shared = np.maximum(x * cuts.channels, y) + tables + x_table * (cuts.channels - 1)
-        cuts.steps = np.ceil(cuts.channels * cuts.window / STEP)
-        steps = cuts.steps * np.ceil(c.channels / cuts.channels)
-        fragments = c.groups * np.ceil(c.filters / cuts.filters) * steps * cuts.row_tiles
-        cuts.band_bytes = fragments * self.format.planes * 32 * UNIT
-        room = min(c.workspace_limit - sum(self.route.scratch), MOST_SCRATCH) - self._dense_bytes()
-        return self.fits(
-            cuts.where((steps <= self.format.retire_steps) & (cuts.band_bytes <= room))
-        )
+        self.fill_chunks(cuts, 4 * cuts.window, lambda size: 1.1 * size, share=0.85)
+        cuts.steps = np.ceil(cuts.channels / self.entry_channels * cuts.window / STEP)
+        slides = cuts.steps * cuts.slides * np.ceil(c.channels / cuts.channels)
+        cuts.band_bytes = c.groups * np.ceil(c.filters / cuts.filters) * slides * self._slide_bytes(cuts)
+        room = min(c.workspace_limit - sum(self.route.scratch), MOST_SCRATCH)
+        short = np.where(cuts.two_levels, slides <= CHAIN * MOST_CHAINS, slides <= 2 * self.format.retire_steps)
+        return self.fits(cuts.where(short & (cuts.band_bytes + self._copy_bytes(cuts) <= room)))
 
     def _tiles(self) -> Cuts:
-        cuts, planes = self.tiles(), self.format.planes
-        warps = Cuts.of(column_tiles=(4, 8, 16))
-        cuts = cuts.paired(warps, cuts.row_tiles[:, None] * warps.column_tiles <= 32)
-        # Chunks may end within a step, so that a sum can have more steps than this.
-        steps = cuts.window / STEP + 0.5 / self.c.channels
-        cuts.two_levels = 1.0 * (
-            self.format.short_chains & (self.c.channels * cuts.window > STEP * CHAIN)
-        )
-        gathers, loads = 2 * cuts.column_tiles, cuts.row_tiles * planes
-        cuts.registers = cost.register_limit(
-            self.sum_registers(cuts, cuts.two_levels) + 8 * loads + 10 * planes + 30
-        )
-        cuts.cycles = cuts.step_cycles = self.step_cycles(cuts, gathers, loads + 8, cuts.two_levels)
-        cuts.wavefronts = CONFLICTS * gathers * self.word_bytes / 4 + 4 * loads + 1
-        price = self.price(cuts, steps / cuts.column_tiles)
-        cuts.cycles = cuts.cycles * steps * 4 / cuts.column_tiles
-        cuts = cuts.best(TILES_KEPT, price, kind_of(cuts.row_tiles, cuts.column_tiles))
-        return cuts.where(cuts.registers < np.inf)
+        c, fmt, cuts = self.c, self.format, self.tiles(MOST_PLANES)
+        # Odd runs are for small images: large ones gain little, and would need more kernels.
+        small = [a.outputs < 128 * a.up for a in c.axes[:2]]
+        warps = Cuts.of(column_tiles=(4, 6, 7, 8, 12, 14, 16))
+        columns, sliding = warps.column_tiles, (cuts.axis != NO_AXIS)[:, None]
+        odd = sliding & np.take(small, cuts.axis.astype(int))[:, None]
+        tiles = cuts.row_tiles[:, None] * columns
+        allowed = (odd | np.isin(columns, (4, 8, 16))) & (tiles <= 32)
+        cuts = cuts.paired(warps, allowed & (tiles * cuts.slides[:, None] * fmt.planes <= MOST_MMA))
+        cuts.run = np.where(self.along(cuts), cuts.column_tiles, 1)
 
-    def _dense_bytes(self) -> int:
+        words = c.channels / self.entry_channels * cuts.window
+        steps = np.ceil(words / STEP) * (1 + 0.02 * (c.channels > 1))  # chunks may end within one
+        long = steps * cuts.slides > CHAIN if fmt.short_chains else c.terms > STEP * self.pair * fmt.retire_steps
+        cuts.two_levels = np.ones(len(cuts)) * long
+        loads, sliding = cuts.row_tiles * fmt.planes, cuts.axis != NO_AXIS
+        cuts.ahead = np.where(sliding, balanced(cuts.slides, np.maximum(4 // loads, 2)), 2)
+        planes = (cuts.column_tiles - 1) * cuts.slide_step + cuts.slides
+        held = np.where(sliding, cuts.column_tiles * cuts.slide_step + 2, 5) * 2 * fmt.planes
+        sums = cuts.row_tiles * cuts.column_tiles * fmt.sum_bytes * (1 + cuts.two_levels)
+        cuts.registers = cost.register_limit(sums + 4 * loads * cuts.ahead + held + 28)
+        mma = cuts.row_tiles * cuts.column_tiles * cuts.slides
+        cuts.step_cycles = self.step_cycles(mma, 2 * planes, loads * cuts.slides + 6, cuts.two_levels)
+        cuts.wavefronts = CONFLICTS * planes * self.word_bytes / 2 + 4 * loads * cuts.slides + 1
+        cuts.cycles = cuts.step_cycles * steps / c.channels * 4 / cuts.column_tiles
+
+        # Channels-last depthwise blocks take many groups, and so have room only for small tiles.
+        whole = (cuts.entries[:2] == 1) | ~self.along(cuts)[:2]
+        cuts.price = self.price(cuts, steps / cuts.column_tiles) + 0.05 * cuts.tile.prod(0)
+        cuts = cuts.where((cuts.registers < np.inf) & (planes <= MOST_PLANES) & whole.all(0))
+        kind = kind_of(cuts.row_tiles, np.ceil(np.log2(cuts.column_tiles)), cuts.axis + 1)
+        cuts = cuts.best(1, cuts.price, kind)
+        cuts = cuts.best(3, cuts.price, cuts.registers)
+        return cuts.best(TILES_KEPT, cuts.price)
+
+    def _slide_bytes(self, cuts: Cuts) -> Any:
+        return cuts.row_tiles * self.format.planes * 32 * UNIT
+
+    def _copy_bytes(self, cuts: Cuts) -> Any:
+        """What follows the bands."""
         c = self.c
-        return c.groups * c.filters * c.channels * c.taps * c.dtype.itemsize
+        dense = c.groups * c.filters * c.channels * c.taps * c.dtype.itemsize
+        return np.maximum(dense, (cuts.ahead + 1) * self._slide_bytes(cuts))
 
     def work(self, cuts: Cuts) -> cost.Work:
         steps: Many = cuts.steps * np.ceil(self.c.channels / cuts.channels)
         sums = 4 * cuts.row_tiles * cuts.column_tiles
-        instructions = (
-            3 * sums + 50 * cuts.row_tiles + 25 * np.ceil(STEP * cuts.steps / cuts.threads)
-        )
+        instructions = 2 * sums + 60 * cuts.row_tiles + 40 * np.ceil(STEP * cuts.steps / cuts.threads)
         packing = finish.LAUNCH_SECONDS + 2 * cuts.band_bytes / finish.BYTES_PER_SECOND
-        wavefronts = steps * cuts.wavefronts + 2 * sums * self.value.itemsize / 4
-        work = self.correlation_work(
-            cuts, steps * cuts.step_cycles, wavefronts, instructions, packing
-        )
-        sectors = steps * cuts.groups * cuts.row_tiles * self.format.planes * UNIT
-        return work._replace(moves=work.moves._replace(sectors=work.moves.sectors + sectors))
+        wavefronts = steps * cuts.wavefronts + sums * max(self.y.cell.itemsize / 4, 0.7)
+        work = self.correlation_work(cuts, steps * cuts.step_cycles, wavefronts, instructions, packing)
+        return work._replace(band_sectors=steps * cuts.slides * cuts.groups * self._slide_bytes(cuts) / 32)
 
     def candidate(self, cut: Cuts, seconds: float) -> Candidate:
-        c, spread, (x_cells, y_cells) = self.c, self.spread(cut), self.cells(cut)
-        samples = np.arange(8)[:, None]
-        gathered, _ = self.tile_cells(cut, spread[0][:, LANES // 4])
-        _, spilled = self.tile_cells(cut, spread[0][:, LANES % 4 * 2])
-        x = self.layout(self.x, x_cells, gathered, self.entry_cells(cut, 4 * samples + LANES % 4))
-        y = self.layout(self.y, y_cells, spilled, self.row_cells(cut, 8 * samples[:2] + LANES // 4))
+        c, spread = self.c, self.spread(cut, 3)
+        pairs, samples = self._pairs(cut, spread), np.arange(6)[:, None]
+        gathered, _ = self.tile_cells(cut, spread.lanes[:, LANES // 4])
+        _, spilled = self.tile_cells(cut, spread.lanes[:, LANES % 4 * 2])
+        entries = self.entry_cells(cut, 4 * samples + LANES % 4)
+        rows = self.row_cells(cut, 16 * samples[: cut.row_tiles] + LANES // 4 * 2)
+        x, y = self.layouts(cut, [gathered, entries], [spilled, rows])
 
-        outer, *taps = dense_steps([c.filters, c.channels, *(a.taps for a in c.axes)])
-        start = cut.band_bytes // c.dtype.itemsize
-        dense = View(
-            SCRATCH + len(self.route.scratch), c.dtype, start, outer, outer * c.filters, taps.pop(0)
-        )
-        constants = self.constants(cut)
-        params = [
-            *self.tile_parameters(cut, spread, [x, y]),
-            *small_divisor(cut.tile_warps),
-            cut.steps,
-            x.bytes,
-        ]
-        shared = max(x.bytes + 4 * STEP * cut.steps, y.bytes)
-        own: Constants = {"COLUMN_TILES": cut.column_tiles, "CHAIN": cut.two_levels * CHAIN // 2}
-        launches, scratch = self.launches(
-            cut, (x, y), shared, constants | own, params, (dense, taps)
-        )
+        outer, channel, *taps = dense_steps([c.filters, c.channels, *(a.taps for a in c.axes)])
+        start, slot = cut.band_bytes // c.dtype.itemsize, SCRATCH + len(self.route.scratch)
+        dense = View(slot, c.dtype, start, outer, outer * c.filters, channel)
+        params = self.tile_parameters(cut, spread, [x, y])
+        params += [*small_divisor(cut.tile_warps), cut.steps, x.bytes]
+        shared = max(x.bytes + 4 * STEP * (cut.steps + 2), y.bytes)
+        turn, constants = max(cut.slides, 2), self.constants(cut)
+        own: Constants = {
+            "COLUMN_TILES": cut.column_tiles,
+            "AHEAD": cut.ahead,
+            "PAIRS": pairs,
+            "CHAIN_SLIDES": int(balanced(turn, CHAIN)),
+            "CHAIN": cut.two_levels * max(CHAIN // turn, 1),
+        }
+        launches, scratch = self.launches(cut, (x, y), shared, constants | own, params, (dense, taps))
         launches = (self._packing(cut, dense, constants), *launches)
-        scratch = (*scratch, cut.band_bytes + self._dense_bytes())
+        scratch = (*scratch, cut.band_bytes + int(self._copy_bytes(cut)))
         return Candidate("direct", self.describe(cut), seconds, launches, scratch)
+
+    def _pairs(self, cut: Cuts, spread: Spread) -> int:
+        """Which of a lane's sums are neighbours in the patch of y."""
+        if self.y.cell.itemsize < 2 or (self.y.inner == CHANNEL and self.y.vector < 2):
+            return NO_PAIRS
+        if (cut.filters if self.y.inner == CHANNEL else cut.tile[2]) % 2 == 0:
+            return ROW_PAIRS
+        neighbours = self.y.inner == WIDTH and cut.tile[2] == spread.lanes[3, 1] == 1
+        return TILE_PAIRS if neighbours else NO_PAIRS
 
     def _packing(self, cut: Cuts, dense: View, constants: Constants) -> Launch:
         c = self.c
         fragments = cut.band_bytes // (self.format.planes * 32 * UNIT)
-        weights = self._dense_bytes() // c.dtype.itemsize
-        params: list[Any] = [fragments, weights, cut.channels, cut.filters]
+        copied = int(self._copy_bytes(cut)) // c.dtype.itemsize
+        params = [fragments, c.groups * dense.group, copied, cut.channels]
         chunks, filter_blocks = ceil_div(c.channels, cut.channels), ceil_div(c.filters, cut.filters)
         for count in (cut.steps, chunks, filter_blocks, c.channels, c.filters):
             params += divisor(count)
         params += [dense.offset, *parameters.view(c.w), *(a.w_stride for a in c.axes)]
-        blocks = ceil_div(max(32 * fragments, weights), PACK_THREADS)
+        blocks = ceil_div(max(32 * fragments, copied), PACK_THREADS)
         arrays = (no_bias(c.dtype), c.w, no_bias(c.dtype), dense)
         constants = constants | {"THREADS": PACK_THREADS}
-        return parameters.launch(
-            PACK_SOURCE, self.card, c, arrays, constants, params, blocks, PACK_THREADS
-        )
+        return parameters.launch(PACK_SOURCE, self.card, c, arrays, constants, params, blocks, PACK_THREADS)

@@ -1,8 +1,8 @@
 // A weight gradient as the transpose of band.cuh's product. Here w is dy, and y is dw.
 //   band[row, entry] = sum over tiles of  dy[row, tile] * windows[entry, tile]
 // A weight's gradient is then the sum of the places where the band would hold that weight.
-// A warp sums 16 * ROW_TILES rows and 8 * COLUMN_TILES entries of one group, eight tiles a step.
-// The sum runs over tiles, whose cells are not neighbours, so 16-bit cells are held as floats.
+// A warp sums 16 * ROW_TILES rows and 8 * COLUMN_TILES entries of one group, for every slide. One
+// mma takes eight words of tiles, and a step takes RUN of those that are neighbours.
 #include "band.cuh"
 #include "tiling.cuh"
 
@@ -10,45 +10,88 @@ struct Params {
   Scalars scalars;
   Tiling tiling;
   Tiles tiles;
+  Offsets step[MOST_STEPS];
   SmallDivisor tile_warps, entry_warps;  // groups come last
-  Count steps, pitch;                    // in a patch; and of a row of the final sums, in elements
+  Count steps, pitch;                    // in a patch; and of the final sums' rows, in elements
 };
 
-constexpr int SUMS = ROW_TILES * COLUMN_TILES * 4;
+constexpr int PLANES = (RUN - 1) * SLIDE_STEP + SLIDES, SUMS = ROW_TILES * SLIDES * COLUMN_TILES * 4;
 using WarpSums = Sums<Sum, SUMS>;
 
-// Where this lane's words are, for the first step.
-struct Gathers {
+// Where this lane's first cells are.
+struct Corners {
   int rows[2 * ROW_TILES], entries[COLUMN_TILES];
 };
 
+// The cells of a lane's first or second word. `WHOLE` says that they are neighbours.
+template <int Offsets::* PATCH, bool WHOLE>
+DEVICE Word gather(const Params& p, int corner, int step, int word, int column) {
+  auto address = [&](int cell) {
+    int moving = p.step[step].*PATCH + p.tiles.lane[4 * PAIR * word + cell].*PATCH;
+    // One addend has to be the same for the whole warp, to come free with the load.
+    return PLANES > 1 ? opaque(corner + moving) + p.tiles.column[column].*PATCH : corner + moving;
+  };
+  if constexpr (WHOLE || PAIR == 1) return load_shared<Word>(address(0));
+  else return {{load_shared<Cell>(address(0)), load_shared<Cell>(address(1))}};
+}
+
 template <bool EXTREME>
-DEVICE void take_steps(const Params& p, WarpSums& sums, const Gathers& at) {
-#pragma unroll(EXTREME || SUMS > 64 ? 1 : 2)
+DEVICE void take_steps(const Params& p, WarpSums& sums, const Corners& at) {
+#pragma unroll(EXTREME || SUMS * RUN > 64 ? 1 : 2)
   for (int step = 0; step < p.steps; ++step) {
-    const Offsets &octet = p.tiles.octet[step], &half = p.tiles.lane[4];
-    int near = octet.output, far = near + half.output;
-    u32 dy[ROW_TILES][Format::PLANES][4];
+    u32 dy[RUN][ROW_TILES][Format::PLANES][4];
 #pragma unroll
-    for (int i = 0; i < ROW_TILES; ++i) {
-      int top = at.rows[2 * i], bottom = at.rows[2 * i + 1];
-      Word words[4] = {load_shared<Word>(top + near), load_shared<Word>(bottom + near),
-                       load_shared<Word>(top + far), load_shared<Word>(bottom + far)};
-      encode<true, EXTREME>(words, dy[i]);
-    }
-    near = octet.input, far = near + half.input;
+    for (int plane = 0; plane < PLANES; ++plane) {
+      int newest = plane / SLIDE_STEP;
+      if (plane % SLIDE_STEP == 0 && newest < RUN)
 #pragma unroll
-    for (int j = 0; j < COLUMN_TILES; ++j) {
-      Word words[2] = {load_shared<Word>(at.entries[j] + near),
-                       load_shared<Word>(at.entries[j] + far)};
-      u32 windows[Format::PLANES][2];
-      encode<false, EXTREME>(words, windows);
+        for (int i = 0; i < ROW_TILES; ++i) {
+          Word words[4];
 #pragma unroll
-      for (int i = 0; i < ROW_TILES; ++i)
-        Format::multiply(sums.fresh + (i * COLUMN_TILES + j) * 4, dy[i], windows);
+          for (int k = 0; k < 4; ++k)
+            words[k] = gather<&Offsets::output, WHOLE_DY>(p, at.rows[2 * i + k % 2], step, k / 2, newest);
+          encode<true, EXTREME>(words, dy[newest][i]);
+        }
+#pragma unroll
+      for (int c = 0; c < COLUMN_TILES; ++c) {
+        Word words[2] = {gather<&Offsets::input, false>(p, at.entries[c], step, 0, plane),
+                         gather<&Offsets::input, false>(p, at.entries[c], step, 1, plane)};
+        u32 windows[Format::PLANES][2];
+        encode<false, EXTREME>(words, windows);
+#pragma unroll
+        for (int j = 0; j < RUN; ++j) {
+          int slide = plane - j * SLIDE_STEP;
+          if (slide >= 0 && slide < SLIDES)
+#pragma unroll
+            for (int i = 0; i < ROW_TILES; ++i)
+              Format::multiply(sums.fresh + ((i * SLIDES + slide) * COLUMN_TILES + c) * 4, dy[j][i], windows);
+        }
+      }
     }
     sums.end_step();
   }
+}
+
+DEVICE bool are_finite(const WarpSums& sums) {
+  Sum all[4] = {};
+#pragma unroll
+  for (int i = 0; i < SUMS; ++i) all[i % 4] += sums[i];
+  return isfinite(all[0] + all[1] + all[2] + all[3]);
+}
+
+// The gradient of one weight, from a warp's sums as [row][slide][entry].
+DEVICE Sum diagonal(const Params& p, const Sum* band, int filter, int channel, Tap tap) {
+  Sum sum = 0;
+#pragma unroll
+  for (int i = 0; i < TILE; ++i) {
+    Output o(i);
+    u32 z = Depth::cell(o.z, tap.z), y = Height::cell(o.y, tap.y), x = Width::cell(o.x, tap.x);
+    int point = WindowPoint(Depths::entry(z), Heights::entry(y), Widths::entry(x)).index();
+    int entry = CHANNELS_INNER ? point * p.tiling.chunk.value + channel : channel * WINDOW + point;
+    int slide = (SLIDE_AXIS == 0 ? z : y) % SLIDES, row = FILTERS_INNER ? i * FILTERS + filter : filter * TILE + i;
+    sum += band[row * p.pitch + slide * p.entry_warps.value * COLUMN_TILES * 8 + entry];
+  }
+  return sum;
 }
 
 KERNEL(band_weight_gradient, THREAD_BOUND, 1) {
@@ -56,18 +99,16 @@ KERNEL(band_weight_gradient, THREAD_BOUND, 1) {
   Block block(t);
   int lane = threadIdx.x % 32, group = threadIdx.x / 32, tile_warp = take(group, p.tile_warps);
   int first_entry = take(group, p.entry_warps) * COLUMN_TILES * 8;
-  const Offsets &warp = p.tiles.warp[tile_warp], &tile = p.tiles.lane[lane % 4];
-  Gathers at;
+  const Offsets &warp = p.tiles.warp[tile_warp], &tile = p.tiles.lane[lane % 4 * PAIR];
+  Corners at;
 #pragma unroll
-  for (int i = 0; i < 2 * ROW_TILES; ++i) {
-    int row = smaller<int>(i * 8 + lane / 4, t.filters.value * TILE - 1);
-    at.rows[i] = address_of_row(block.output, group, row) + warp.output + tile.output;
+  for (int i = 0; i < 2 * ROW_TILES; ++i)
+    at.rows[i] = opaque(BandRow(i * 8 + lane / 4).address(block.output, group) + warp.output + tile.output);
+#pragma unroll
+  for (int c = 0; c < COLUMN_TILES; ++c) {
+    Entry entry(first_entry + c * 8 + lane / 4, t.chunk.value);
+    at.entries[c] = opaque(entry.address(block.input, group) + warp.input + tile.input);
   }
-#pragma unroll
-  for (int j = 0; j < COLUMN_TILES; ++j)
-    at.entries[j] =
-        address_of_entry(block.input, group, first_entry + j * 8 + lane / 4, t.chunk.value) +
-        warp.input + tile.input;
 
   // Splitting the largest floats takes care, which a block spends only once it has met one.
   constexpr bool SPLITS = same<Format, SplitFloat>;
@@ -78,34 +119,25 @@ KERNEL(band_weight_gradient, THREAD_BOUND, 1) {
       if (SPLITS && extreme) take_steps<true>(p, sums, at);
       else take_steps<false>(p, sums, at);
     });
-    if (!SPLITS || extreme || !any_not_finite<SUMS>(sums)) break;
+    if (!SPLITS || extreme || !__syncthreads_or(!are_finite(sums))) break;
   }
 
-  Sum* bands = &shared_at<Sum>(block.base);  // [group][tile warp][row][entry]
-  int pitch = p.pitch, warp_pitch = 16 * ROW_TILES * pitch, tile_warps = p.tile_warps.value;
-  Sum* corner = bands + (group * tile_warps + tile_warp) * warp_pitch + lane / 4 * pitch +
-                first_entry + lane % 4 * 2;
+  Sum* bands = &shared_at<Sum>(block.base);  // one for each group and tile warp
+  int pitch = p.pitch, band_pitch = 16 * ROW_TILES * pitch, tile_warps = p.tile_warps.value;
+  Sum* corner = bands + (group * tile_warps + tile_warp) * band_pitch + lane / 4 * pitch + first_entry + lane % 4 * 2;
 #pragma unroll
-  for (int i = 0; i < SUMS; ++i)
-    corner[(i / (4 * COLUMN_TILES) * 16 + i % 4 / 2 * 8) * pitch + i / 4 % COLUMN_TILES * 8 +
-           i % 2] = sums[i];
+  for (int i = 0; i < SUMS; ++i) {
+    int row = i / (4 * COLUMN_TILES * SLIDES) * 16 + i % 4 / 2 * 8, slide = i / (4 * COLUMN_TILES) % SLIDES;
+    int entry = (slide * p.entry_warps.value * COLUMN_TILES + i / 4 % COLUMN_TILES) * 8 + i % 2;
+    corner[row * pitch + entry] = sums[i];
+  }
   __syncthreads();
 
   block.write_weights(y, p.scalars, [&](int group, int filter, int channel, Tap tap) {
-    AccurateSum<Sum> total;
-    const Sum* band =
-        bands + group * tile_warps * warp_pitch + filter * TILE * pitch + channel * WINDOW;
+    Sum sum = 0;
 #pragma unroll 1
-    for (int k = 0; k < tile_warps; ++k, band += warp_pitch) {
-      Sum sum = 0;
-#pragma unroll
-      for (int i = 0; i < TILE; ++i) {
-        Output o(i);
-        Entry e(Depths::entry(o.z, tap.z), Heights::entry(o.y, tap.y), Widths::entry(o.x, tap.x));
-        sum += band[i * pitch + e.index()];
-      }
-      total.add(sum);
-    }
-    return total.value();
+    for (int k = 0; k < tile_warps; ++k)
+      sum += diagonal(p, bands + (group * tile_warps + k) * band_pitch, filter, channel, tap);
+    return sum;
   });
 }

@@ -6,92 +6,110 @@ from typing import Any
 
 import numpy as np
 
-from cupyconv.candidate import Candidate, Card
-from cupyconv.lowering import Correlation
+from cupyconv.candidate import Candidate
 from cupyconv.raw_kernels.direct import cost
-from cupyconv.raw_kernels.direct.band import CHAIN, CONFLICTS, LANES, MOST_OCTETS, MOST_WARPS, Band
-from cupyconv.raw_kernels.direct.patch import small_divisor
-from cupyconv.raw_kernels.direct.search import POWERS, Cuts, kind_of, up_to
-from cupyconv.raw_kernels.formats import WIDENED, format_for
+from cupyconv.raw_kernels.direct.band import CHAIN, CONFLICTS, LANES, MOST_PLANES, MOST_WARPS, NO_AXIS, STEP, Band
+from cupyconv.raw_kernels.direct.patch import WIDTH, small_divisor
+from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, up_to
 
-MOST_COLUMN_TILES = 24
-TILES_KEPT = 2  # for each limit on registers
+MOST_STEPS, MOST_COLUMN_TILES = 32, 24
+RUNS = (8, 7, 6, 4)  # the earlier are preferred
+TILES_KEPT = 3  # for each limit on registers
 
 
 class BandWeightGradient(Band):
     source = ("direct/band_weight_gradient.cu", "band_weight_gradient")
 
-    def __init__(self, c: Correlation, card: Card) -> None:
-        super().__init__(c, card, WIDENED if c.dtype.itemsize == 2 else format_for(c, card), None)
-
     def cuts(self) -> Cuts:
-        cuts = self.shaped(self._tiles(), 32, POWERS[-1], balance=False)
+        lanes = STEP * self.pair
+        cuts = self.shaped(self._tiles(), lanes, POWERS[-1], balance=False)
         warps = Cuts.of(tile_warps=POWERS[:4], groups=self.group_choices(MOST_WARPS))
-        steps = cuts.counts.prod(0)[:, None] / (8 * warps.tile_warps)
+        run = cuts.run.prod(0)[:, None]
+        steps = cuts.counts.prod(0)[:, None] / (lanes * run * warps.tile_warps)
         count = cuts.entry_warps[:, None] * (warps.tile_warps * warps.groups)
-        cuts = cuts.paired(
-            warps, (steps >= 2) & (steps <= MOST_OCTETS) & (count >= 3) & (count <= MOST_WARPS)
-        )
+        useful = (steps >= 1) & (steps * run >= 2) & (steps <= MOST_STEPS)
+        cuts = cuts.paired(warps, useful & (count >= 3) & (count <= np.maximum(warps.groups, MOST_WARPS / 2)))
         cuts.threads = 32 * cuts.entry_warps * cuts.tile_warps * cuts.groups
-        cuts.steps = cuts.counts.prod(0) / (8 * cuts.tile_warps)
+        cuts.steps = cuts.counts.prod(0) / (lanes * cuts.run.prod(0) * cuts.tile_warps)
         x, y, tables = self.rough_bytes(cuts)
-        cuts.shared = np.maximum(1.1 * x + 1.05 * y, self._final_bytes(cuts)) + tables
+        cuts.shared = np.maximum(1.1 * (x + y), self._final_bytes(cuts)) + tables
         cuts = self.fits(cuts)
-        return self.split(cuts, self.format.retire_steps / cuts.steps)
+        return self.split(cuts, self.format.retire_steps / (cuts.steps * cuts.run.prod(0)))
 
     def _tiles(self) -> Cuts:
-        c, two_levels = self.c, self.format.short_chains
-        cuts = self.tiles()
+        c, fmt = self.c, self.format
+        cuts = self.tiles(8)
+        runs = [self._run(axis.outputs) for axis in c.axes]
+        cuts.run = np.where(self.along(cuts), np.array(runs)[:, None], 1)
+        self._weigh(cuts, np.ceil(c.channels * cuts.window / 8))
+        cuts = cuts.best(4, self.price(cuts, 1 / cuts.run.prod(0)), cuts.row_tiles + 8 * cuts.axis)
+
         chunks = sorted({self.chunk(most) for most in up_to(c.channels, POWERS[:7])})
         shares = Cuts.of(channels=chunks, entry_warps=(1, 2, 3, 4, 6, 8))
         column_tiles = np.ceil(cuts.window[:, None] * shares.channels / (8 * shares.entry_warps))
-        cuts = cuts.paired(shares, column_tiles <= MOST_COLUMN_TILES)
+        tiles = column_tiles * (cuts.slides * cuts.row_tiles)[:, None]
+        cuts = cuts.paired(shares, (column_tiles <= MOST_COLUMN_TILES) & (tiles <= 48))
         cuts.column_tiles = np.ceil(cuts.window * cuts.channels / (8 * cuts.entry_warps))
-        gathers = 4 * cuts.row_tiles + 2 * cuts.column_tiles
-        operands = (
-            self.format.planes * (4 * cuts.row_tiles + 8) + 2 * cuts.row_tiles + cuts.column_tiles
-        )
-        cuts.registers = cost.register_limit(self.sum_registers(cuts, two_levels) + operands + 30)
-        cuts.cycles = cuts.step_cycles = self.step_cycles(cuts, gathers, 8, two_levels)
-        cuts.wavefronts = CONFLICTS * gathers * self.word_bytes / 4
-        steps = cuts.entry_warps * np.ceil(c.channels / cuts.channels) / c.channels
+        self._weigh(cuts, cuts.column_tiles)
+
+        sliding, run = cuts.axis != NO_AXIS, cuts.run.prod(0)
+        sums = cuts.row_tiles * cuts.slides * cuts.column_tiles * fmt.sum_bytes * (1 + fmt.short_chains)
+        held = fmt.planes * (4 * cuts.row_tiles * np.minimum(run, np.ceil(cuts.slides / cuts.slide_step) + sliding) + 8)
+        corners = (2 * cuts.row_tiles + cuts.column_tiles) * (1 + 2 * self.pair * sliding)
+        cuts.registers = cost.register_limit(sums + held + corners + 28)
+        steps = cuts.entry_warps * np.ceil(c.channels / cuts.channels) / (c.channels * run * self.pair)
+        cuts.cycles = cuts.step_cycles * steps * 4
         # Each block loads its own dy, and its own x.
-        loads = c.filters / cuts.channels + np.ceil(c.filters / cuts.filters) * (
-            self.stride.prod() + 1
-        )
-        price = self.price(cuts, steps) + loads
-        cuts.cycles = cuts.cycles * steps * 4
-        cuts = cuts.best(TILES_KEPT, price, kind_of(np.minimum(cuts.registers, 256)))
-        return cuts.where(cuts.registers < np.inf)
+        loads = c.filters / cuts.channels + np.ceil(c.filters / cuts.filters) * (self.stride.prod() + 1)
+        cuts.price = self.price(cuts, steps) + loads / self.pair
+        planes = (run - 1) * cuts.slide_step + cuts.slides
+        cuts = cuts.where((cuts.registers < np.inf) & (planes <= MOST_PLANES))
+        return cuts.best(TILES_KEPT, cuts.price, cuts.registers)
+
+    def _run(self, outputs: int) -> int:
+        return min(RUNS, key=lambda run: -(-outputs // run) * run * (1 + 1 / run))
+
+    def _weigh(self, cuts: Cuts, column_tiles: Many) -> None:
+        """What a step takes."""
+        run = cuts.run.prod(0)
+        planes = (run - 1) * cuts.slide_step + cuts.slides
+        whole_dy = (cuts.tile[2] == 1) & (self.y.inner == WIDTH)
+        dy, x = 4 * cuts.row_tiles * run, 2 * column_tiles * planes
+        paired = (self.pair - 1) * (x + dy * ~whole_dy)  # words that take two loads and a merge
+        mma = cuts.row_tiles * column_tiles * cuts.slides * run
+        cuts.step_cycles = self.step_cycles(mma, x + dy, 2 * paired + 8, self.format.short_chains)
+        cuts.wavefronts = CONFLICTS * (x + dy + paired) * self.word_bytes / 4
 
     def _pitch(self, cuts: Cuts) -> Any:
-        return 8 * cuts.column_tiles * cuts.entry_warps + 4
+        return 8 * cuts.column_tiles * cuts.entry_warps * cuts.slides + 4
 
     def _final_bytes(self, cuts: Cuts) -> Any:
         rows = cuts.groups * cuts.tile_warps * 16 * cuts.row_tiles
         return rows * self._pitch(cuts) * self.value.itemsize
 
     def work(self, cuts: Cuts) -> cost.Work:
-        closing = 20 * cuts.row_tiles * cuts.column_tiles + 25 * cuts.column_tiles
-        return self.gradient_work(
-            cuts, cuts.steps * cuts.step_cycles, cuts.steps * cuts.wavefronts, closing
-        )
+        closing = (20 * cuts.row_tiles * cuts.slides + 40) * cuts.column_tiles
+        cycles, wavefronts = cuts.steps * cuts.step_cycles, cuts.steps * cuts.wavefronts
+        return self.gradient_work(cuts, cycles, wavefronts, closing)
 
     def candidate(self, cut: Cuts, seconds: float) -> Candidate:
-        spread, (x_cells, y_cells) = self.spread(cut), self.cells(cut)
-        x_tiles, y_tiles = self.tile_cells(cut, spread[0][:, LANES % 4])
-        samples = 8 * np.arange(8)[:, None] + LANES // 4
-        x = self.layout(self.x, x_cells, x_tiles, self.entry_cells(cut, samples))
-        y = self.layout(self.y, y_cells, y_tiles, self.row_cells(cut, samples[:2]))
-        params = self.tile_parameters(cut, spread, [x, y])
-        params += [
-            *small_divisor(cut.tile_warps),
-            *small_divisor(cut.entry_warps),
-            cut.steps,
-            self._pitch(cut),
-        ]
-        chain = CHAIN * self.format.short_chains
-        constants = self.constants(cut) | {"COLUMN_TILES": cut.column_tiles, "CHAIN": chain}
+        spread = self.spread(cut, 2 + self.pair)
+        x_tiles, y_tiles = self.tile_cells(cut, spread.lanes[:, LANES % 4 * self.pair])
+        samples = 8 * np.arange(6)[:, None] + LANES // 4
+        entries, rows = self.entry_cells(cut, samples), self.row_cells(cut, samples[:2])
+        x, y = layouts = self.layouts(cut, [x_tiles, entries], [y_tiles, rows])
+        params = self.tile_parameters(cut, spread, layouts)
+        params += self.offsets(self.tile_cells(cut, spread.rest), layouts, MOST_STEPS)
+        params += [*small_divisor(cut.tile_warps), *small_divisor(cut.entry_warps)]
+        params += [cut.steps, self._pitch(cut)]
+        run = max(cut.run)
+        constants = self.constants(cut) | {
+            "COLUMN_TILES": cut.column_tiles,
+            "RUN": run,
+            "WHOLE_DY": bool(self.y.inner == WIDTH and cut.tile[2] == spread.lanes[3, 1] == 1),
+            "CHAIN": CHAIN // run * self.format.short_chains,
+            "MOST_STEPS": MOST_STEPS,
+        }
         shared = max(x.bytes + y.bytes, self._final_bytes(cut))
-        launches = self.launches(cut, (x, y), shared, constants, params)
+        launches = self.launches(cut, layouts, shared, constants, params)
         return Candidate("direct", self.describe(cut), seconds, *launches)

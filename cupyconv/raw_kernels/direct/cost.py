@@ -29,6 +29,7 @@ COMPUTE = 1.1  # the arithmetic's own stalls
 WAVEFRONT = 1.1
 ITEM_WAVEFRONTS = 2.0  # of a warp: the table, and the pass through L1
 SECTOR = 1.2  # of L2, with all multiprocessors at work
+BAND_SECTOR = 0.7  # some are still in L1
 RUN = 1.0
 DELAY = 1.5  # an instruction's share of its own warp's time
 MOVE_DELAY = 3.0
@@ -70,6 +71,7 @@ class Work(NamedTuple):
     moves: Moves
     memory_bytes: Any
     other_seconds: Any  # of further launches
+    band_sectors: Any = 0  # for one block
 
 
 def register_limit(registers: Many) -> Many:
@@ -93,7 +95,7 @@ def seconds(card: Card, work: Work) -> Many:
     moving += PER_BLOCK + PER_STAGE * work.stages + work.instructions
     slots = (COMPUTE * work.cycles + moving) * warps / 4
     wavefronts = work.wavefronts * warps + moves.wavefronts + ITEM_WAVEFRONTS * moves.items / 32
-    traffic = SECTOR * moves.sectors + RUN * moves.runs
+    traffic = SECTOR * moves.sectors + BAND_SECTOR * work.band_sectors + RUN * moves.runs
     path = DELAY * work.cycles + MOVE_DELAY * moving + STAGE * work.stages + WAIT * moves.waits
 
     queue = np.ceil(work.blocks / card.multiprocessors)

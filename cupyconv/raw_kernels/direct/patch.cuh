@@ -1,8 +1,8 @@
 // Moves a box of an array, a *patch*, between global and shared memory. patch.py lays it out.
 //
-// In shared memory the last axis is always contiguous, whatever the array's own order. The move
-// follows the array: *columns* are its fastest dimensions and *rows* the others. A thread keeps to
-// one column, and finds the rows in a table, so that a vector costs only a few instructions.
+// The move follows the array's order, which the patch need not share: *columns* are the array's
+// fastest dimensions and *rows* the others. A thread keeps to one column, and finds the rows in a
+// table, so that a vector costs only a few instructions.
 #pragma once
 #include "../output.cuh"
 #include "window.cuh"
@@ -13,12 +13,14 @@ enum Dimension { SAMPLE, GROUP, CHANNEL, DEPTH, HEIGHT, WIDTH, DIMENSIONS };
 using Digits = int[DIMENSIONS];
 
 template <class T>
+using SmallBits = Either<sizeof(T) == 1, u8, Either<sizeof(T) == 2, u16, u32>>;
+
+template <class T>
 DEVICE T load_shared(int address) {
   T value;
   u32 words[4];
   if constexpr (sizeof(T) >= 8) load_words<sizeof(T)>(address, words);
-  else if constexpr (sizeof(T) == 4) words[0] = shared_at<u32>(address);
-  else words[0] = shared_at<u16>(address);
+  else words[0] = shared_at<SmallBits<T>>(address);
   memcpy(&value, words, sizeof value);
   return value;
 }
@@ -28,8 +30,7 @@ DEVICE void store_shared(int address, const T& value) {
   u32 words[4] = {};
   memcpy(words, &value, sizeof value);
   if constexpr (sizeof(T) >= 8) store_words<sizeof(T)>(address, words);
-  else if constexpr (sizeof(T) == 4) shared_at<u32>(address) = words[0];
-  else shared_at<u16>(address) = words[0];
+  else shared_at<SmallBits<T>>(address) = words[0];
 }
 
 // A divisor whose product with any dividend is below 2^31, which spares take() its correction.
@@ -72,10 +73,14 @@ struct Constant {
 };
 
 // T is an element of the array, and Held one of shared memory. Runs of VECTOR elements along
-// FASTEST are aligned. USED has a bit for each dimension that is not trivial.
-template <class T, class Held, bool EXTENDS, bool FILLS, int FASTEST, int VECTOR, int USED,
+// FASTEST are aligned, and the patch is contiguous along INNER. USED has a bit for each dimension
+// that is not trivial.
+template <class T, class Held, bool EXTENDS, bool FILLS, int FASTEST, int INNER, int VECTOR, int USED,
           int... PERIODS>
 struct Mover {
+  using Cell = Held;
+  static constexpr int CONTIGUOUS = INNER;
+
   const Patch& patch;
   int threads, base;  // the address of dynamic shared memory
 
@@ -88,8 +93,8 @@ struct Mover {
   // The bytes in shared memory from cell 0 to cell i of a dimension.
   DEVICE int offset(int d, u32 i) const {
     constexpr u32 PERIOD[] = {PERIODS...};
-    if (d == WIDTH) return i * sizeof(Held);
-    if (!uses(d)) return 0;
+    if (d == INNER) return i * sizeof(Held);
+    if (!uses(d) && d != WIDTH) return 0;
     const Side& side = patch.side[d];
     return i * int(side.pitch) + (PERIOD[d] > 1 ? i / PERIOD[d] * int(side.skew) : 0);
   }
@@ -123,7 +128,7 @@ struct Mover {
   DEVICE void load(const T* array, const Digits& digits, const Edges& edges) const {
     Held fill = FILLS ? convert<Held>(edges.fill<Either<FILLS, Value, Held>>()) : Held{};
     visit(digits, edges.boundary, [&](auto cells, Place column, int row, int step) {
-      constexpr int N = decltype(cells)::VALUE, BATCH = N > 1 || copies(N) ? 4 : 8;
+      constexpr int N = decltype(cells)::VALUE, BATCH = copies(N) ? 4 : N * sizeof(T) == 16 ? 6 : 8;
       column.global += i64(array);
 #pragma unroll 1
       for (; row + (BATCH - 1) * step < patch.rows; row += BATCH * step)
@@ -132,20 +137,22 @@ struct Mover {
     });
   }
 
-  // Writes the sums that the patch holds, their bias included.
+  // Writes the sums that the patch holds, their bias included. Only BLENDS applies the scalars.
   DEVICE void store(T* array, const Digits& digits, const Scalars& scalars) const {
     visit(digits, CONSTANT, [&](auto cells, Place column, int row, int step) {
       constexpr int N = decltype(cells)::VALUE;
       column.global += i64(array);
       if (!column.present) return;
-      if (keeps_old(scalars)) store_rows<N, true>(column, row, step, scalars);
-      else store_rows<N, false>(column, row, step, scalars);
+#pragma unroll 1
+      for (; row + 3 * step < patch.rows; row += 4 * step) store_rows<N, 4>(column, row, step, scalars);
+#pragma unroll 1
+      for (; row < patch.rows; row += step) store_rows<N, 1>(column, row, step, scalars);
     });
   }
 
  private:
   DEVICE static constexpr bool copies(int cells) {
-    bool contiguous = cells == 1 || FASTEST == WIDTH;
+    bool contiguous = cells == 1 || FASTEST == INNER;
     return ARCH >= 80 && same<T, Held> && contiguous && cells * sizeof(T) >= 4;
   }
 
@@ -155,7 +162,7 @@ struct Mover {
     Index cell = origin(d, digits) + i;
     if (EXTEND && d >= DEPTH) cell = source_of(boundary, side.size, cell);
     place.present &= within(cell, side.size);
-    place.global += Either<sizeof(Index) == 4, u32, i64>(cell) * side.stride,
+    place.global += Either<sizeof(Index) == 4, u32, i64>(cell) * side.stride;
         place.shared += offset(d, i);
   }
 
@@ -207,7 +214,7 @@ struct Mover {
 
   template <int N>
   DEVICE void put(int shared, const Pack<Held, N>& cells) const {
-    if constexpr (FASTEST == WIDTH) store_shared(shared, cells);
+    if constexpr (FASTEST == INNER) store_shared(shared, cells);
     else
 #pragma unroll
       for (int i = 0; i < N; ++i) store_shared(shared + offset(FASTEST, i), cells.at[i]);
@@ -215,8 +222,9 @@ struct Mover {
 
   template <int N>
   DEVICE Pack<Held, N> get(int shared) const {
-    if constexpr (FASTEST == WIDTH) return load_shared<Pack<Held, N>>(shared);
     Pack<Held, N> cells;
+    if constexpr (FASTEST == INNER) cells = load_shared<Pack<Held, N>>(shared);
+    else
 #pragma unroll
     for (int i = 0; i < N; ++i) cells.at[i] = load_shared<Held>(shared + offset(FASTEST, i));
     return cells;
@@ -252,20 +260,26 @@ struct Mover {
     }
   }
 
-  template <int N, bool KEEPS_OLD>
+  template <int N, int BATCH>
   DEVICE void store_rows(Place column, int row, int step, const Scalars& scalars) const {
-#pragma unroll(KEEPS_OLD ? 1 : 2)
-    for (; row < patch.rows; row += step) {
-      Place place = place_of(column, row);
-      Pack<Held, N> sums = get<N>(place.shared);
+    Place places[BATCH];
+    Pack<Held, N> sums[BATCH];
+#pragma unroll
+    for (int b = 0; b < BATCH; ++b) places[b] = place_of(column, row + b * step);
+#pragma unroll
+    for (int b = 0; b < BATCH; ++b) sums[b] = get<N>(places[b].shared);
+#pragma unroll
+    for (int b = 0; b < BATCH; ++b) {
       Pack<T, N> elements = {};
-      if (KEEPS_OLD && place.present) elements = *(const Pack<T, N>*)place.global;
+      if (BLENDS && keeps_old(scalars) && places[b].present)
+        elements = *(const Pack<T, N>*)places[b].global;
 #pragma unroll
       for (int i = 0; i < N; ++i)
-        elements.at[i] = blend<KEEPS_OLD>(sums.at[i], elements.at[i], scalars);
+        if constexpr (BLENDS) elements.at[i] = blend<true>(sums[b].at[i], elements.at[i], scalars);
+        else elements.at[i] = sums[b].at[i];
       u32 words[4] = {};
       memcpy(words, &elements, sizeof elements);
-      store_if<sizeof elements>(place.present, place.global, words);
+      store_if<sizeof elements>(places[b].present, places[b].global, words);
     }
   }
 };

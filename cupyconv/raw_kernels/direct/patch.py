@@ -15,6 +15,7 @@ from cupyconv.raw_kernels.parameters import ceil_div
 
 SAMPLE, GROUP, CHANNEL, DEPTH, HEIGHT, WIDTH = DIMENSIONS = range(6)
 UNIT = 16  # bytes: the widest access, and a row of the table
+SECTOR = 32  # bytes that L2 moves at once
 BANKS = 8  # units that shared memory serves at once
 
 
@@ -37,67 +38,69 @@ class Layout(NamedTuple):
 
 
 class Operand:
-    """An array of six dimensions, whose patches hold cells of `cell_bytes`."""
+    """An array of six dimensions, and how its patches are held."""
 
-    def __init__(
-        self, view: View, sizes: list[int], strides: list[int], cell_bytes: int, used: list[bool]
-    ) -> None:
-        self.view, self.sizes, self.cell_bytes = view, sizes, cell_bytes
+    def __init__(self, view: View, sizes: list[int], strides: list[int], used: list[bool]) -> None:
+        self.view, self.sizes = view, sizes
         self.strides = [view.outer, view.group, view.channel, *strides]
         self.used = [*(size > 1 for size in sizes[:DEPTH]), *used]
         lateral = CHANNEL if sizes[CHANNEL] > 1 else GROUP
         last = sizes[lateral] > 1 and 0 < abs(self.strides[lateral]) < abs(strides[-1])
         self.fastest = lateral if last else WIDTH
-        self.column_dimensions = [GROUP, CHANNEL, WIDTH] if last else [WIDTH]
-
-        # Along the last axis it is all or nothing, so that new sizes need few new kernels.
+        self.column_dimensions = [CHANNEL, GROUP, WIDTH] if last else [WIDTH]
         others = [self.strides[d] for d in DIMENSIONS if d != self.fastest and sizes[d] > 1]
-        widest = UNIT // max(cell_bytes, view.dtype.itemsize)
-        start = view.misalignment // view.dtype.itemsize
-        aligned = math.gcd(widest, start, view.offset, *others, sizes[lateral] if last else 0)
-        fits = self.strides[self.fastest] == 1 and (
-            last or aligned >= min(widest, 4 // cell_bytes if cell_bytes == 2 else widest)
-        )
-        self.vector = aligned if fits else 1
+        start, size = view.misalignment // view.dtype.itemsize, sizes[lateral] if last else 0
+        aligned = math.gcd(UNIT // view.dtype.itemsize, start, view.offset, size, *others)
+        self.aligned = aligned if self.strides[self.fastest] == 1 else 1  # elements in each run
+
+    def hold(self, cell: np.dtype[Any], keeps_order: bool) -> None:
+        """Patches have cells of this type, and the last axis contiguous unless `keeps_order`."""
+        self.cell, self.inner = cell, self.fastest if keeps_order else WIDTH
+        widest = UNIT // cell.itemsize if self.inner == self.fastest else UNIT
+        self.vector = min(self.aligned, widest)
+        # Words are moved singly or in units, so that new image sizes need few new kernels.
+        if self.fastest == WIDTH and cell.itemsize >= 4 and self.vector < widest:
+            self.vector = 1
 
     def vector_for(self, cells: Any) -> Any:
-        return np.where(cells[self.fastest] % self.vector == 0, self.vector, 1)
+        return np.gcd(np.asarray(cells[self.fastest], int), self.vector)
 
-    def moves(self, cells: Many, threads: Many, copies: bool) -> Moves:
-        """What it takes to move patches of these shapes. With `copies` no cell is converted."""
-        total, itemsize = cells.prod(0), self.view.dtype.itemsize
-        columns = cells[self.column_dimensions].prod(0)
-        items = total / self.vector_for(cells)
+    def moves(self, cells: Many, threads: Many, may_copy: bool) -> Moves:
+        """What it takes to move patches of these shapes. With `may_copy` it can be asynchronous."""
+        total, vector = cells.prod(0), self.vector_for(cells)
+        rows, items = self.rows(cells), total / vector
+        contiguous = self.inner == self.fastest or self.vector == 1
+        plain = contiguous and self.cell == self.view.dtype
+        copies = plain and may_copy and self.vector * self.cell.itemsize >= 4
+
         # A run of memory goes on into the next dimension where the patch spans this one.
-        run, joined = np.full_like(total, min(abs(self.strides[self.fastest]) * itemsize, 32)), True
-        for d in [CHANNEL, GROUP, WIDTH] if self.fastest != WIDTH else [WIDTH, HEIGHT]:
-            run *= np.where(joined, np.minimum(cells[d], self.sizes[d]), 1)
-            joined = joined & (cells[d] >= self.sizes[d])
-        present = np.minimum(cells, np.array(self.sizes)[:, None]).prod(0)
-        runs = (
-            present * min(abs(self.strides[self.fastest]) * itemsize or 1, 32) / np.maximum(run, 1)
-        )
-        copies = copies and (self.fastest == WIDTH or self.vector == 1)
+        present = np.minimum(cells, np.array(self.sizes)[:, None])
+        run, joined = 1.0, True
+        for d in [WIDTH, HEIGHT] if self.fastest == WIDTH else self.column_dimensions:
+            run, joined = run * present[d] ** joined, joined & (cells[d] >= self.sizes[d])
+        runs = present.prod(0) / run
+        spacing = min(abs(self.strides[self.fastest]) * self.view.dtype.itemsize, SECTOR)
+        located = sum(self.used[d] for d in DIMENSIONS if d not in self.column_dimensions)
         return Moves(
-            rows=total
-            / columns
-            * (sum(self.used) - sum(self.used[d] for d in self.column_dimensions) + 1),
-            columns=np.maximum(columns * items / total, threads),
+            rows=rows * (located + 1),
+            columns=np.maximum(items / rows, threads),
             items=items,
-            handled=total * (not copies),
-            wavefronts=total * (self.cell_bytes if self.fastest == WIDTH else 4) / 128,
-            sectors=runs * np.ceil(run / 32),
+            handled=total * (not plain) + items * (not copies),
+            wavefronts=np.maximum(total * self.cell.itemsize / 4, items if contiguous else total) / 32,
+            sectors=runs * np.ceil(run * spacing / SECTOR),
             runs=runs,
-            waits=np.ceil(
-                items / threads / np.minimum(total / columns, 4 if self.vector > 1 else 8)
-            )
-            * (not copies),
+            waits=np.ceil(items / threads / np.minimum(rows, 7)) * (not copies),
         )
 
     def rough_bytes(self, cells: Many) -> Many:
         """The shared memory of these patches before skews, without their tables."""
-        size: Many = cells[:WIDTH].prod(0) * rounded_up(cells[WIDTH] * self.cell_bytes, UNIT)
+        inner = cells[self.inner]
+        size: Many = cells.prod(0) / inner * self._inner_bytes(inner)
         return size
+
+    def _inner_bytes(self, cells: Any) -> Any:
+        unit = UNIT if self.inner == WIDTH else self.vector * self.cell.itemsize
+        return rounded_up(cells * self.cell.itemsize, unit)
 
     def rows(self, cells: Any) -> Any:
         return math.prod([cells[d] for d in DIMENSIONS if d not in self.column_dimensions])
@@ -106,9 +109,10 @@ class Operand:
         self, cells: list[int], periods: Sequence[int], skew_of: Callable[[int, Any], Any]
     ) -> Layout:
         """`skew_of(dimension, units in a period)` gives the units to add after each period."""
-        periods, pitches, skews = list(periods), [self.cell_bytes] * 6, [0] * 6
-        size = rounded_up(cells[WIDTH] * self.cell_bytes, UNIT)
-        for d in (HEIGHT, DEPTH, SAMPLE, CHANNEL, GROUP):
+        periods, pitches, skews = list(periods), [self.cell.itemsize] * 6, [0] * 6
+        size, planes = self._inner_bytes(cells[self.inner]), [HEIGHT, DEPTH, SAMPLE]
+        order = [WIDTH, *planes, CHANNEL, GROUP] if self.inner == WIDTH else [CHANNEL, GROUP, WIDTH, *planes]
+        for d in order[order.index(self.inner) + 1 :]:
             if d == self.fastest:
                 # Lanes that move neighbouring vectors take the banks that the last axis leaves.
                 periods[d] = int(self.vector_for(cells))
@@ -120,13 +124,13 @@ class Operand:
             if periods[d] == 1:
                 pitches[d], skews[d] = size + skew * UNIT, 0
             size = size + (cells[d] - 1) * pitches[d] + (cells[d] - 1) // periods[d] * skews[d]
-        return Layout(cells, periods, pitches, skews, size)
+        return Layout(cells, periods, pitches, skews, rounded_up(size, UNIT))
 
     def constants(self, layout: Layout) -> str:
         """The last arguments of `Mover`."""
         used = sum(self.used[d] << d for d in DIMENSIONS)
         return ",".join(
-            map(str, (self.fastest, self.vector_for(layout.cells), used, *layout.periods))
+            map(str, (self.fastest, self.inner, self.vector_for(layout.cells), used, *layout.periods))
         )
 
     def parameters(
@@ -152,8 +156,6 @@ def _column_lanes(rows: int, columns: int, threads: int) -> int:
         each: int = ceil_div(columns, lanes) * (3 + ceil_div(rows, threads // lanes))
         return each
 
-    fewest = ceil_div(columns, threads)
-    return min(
-        (ceil_div(columns, parts) for parts in range(fewest, fewest + 1 + columns // 32)[:4]),
-        key=turns,
-    )
+    fewest: int = ceil_div(columns, threads)
+    choices: list[int] = [ceil_div(columns, fewest + i) for i in range(min(1 + columns // 32, 4))]
+    return min(choices, key=turns)

@@ -1,41 +1,42 @@
-// The unrolled heart of both stencil kernels. A thread reads each row of its window once, as whole
-// vectors, and uses it for every output of its tile and every tap of its box that it joins.
+// The unrolled heart of both stencil kernels. A thread reads each row of its window once, and uses
+// it for every output of its tile and every tap of its box that it joins.
 #pragma once
 #include "../ordered.cuh"
 #include "tiling.cuh"
 
-constexpr int VECTOR = 16 / sizeof(Cell);
-using Vector = Pack<Cell, VECTOR>;
+// Rows are read as whole vectors. But channels-last depthwise data stays as it is: neighbouring
+// threads then take neighbouring groups, and read single cells.
+constexpr bool ACROSS_GROUPS = InputMover::CONTIGUOUS == GROUP;
+constexpr int VECTOR = ACROSS_GROUPS ? 1 : 16 / sizeof(Value);
 using BoxTap = Point<Height::BOX, Width::BOX>;
 using BoxNumber = Point<Height::BOXES, Width::BOXES>;
 constexpr int BOX = Depth::BOX * Height::BOX * Width::BOX;
 constexpr int BOXES = Depth::BOXES * Height::BOXES * Width::BOXES;
 
-// A copy of some aligned cells of shared memory, in whole vectors.
-template <class T, int LENGTH>
-struct Run {
-  static constexpr int N = 16 / sizeof(T), VECTORS = (LENGTH + N - 1) / N;
-  T at[VECTORS * N];
+// The first LENGTH cells of a row of a patch, in registers.
+template <int LENGTH>
+struct Row {
+  static constexpr int VECTORS = (LENGTH + VECTOR - 1) / VECTOR;
+  Value at[VECTORS * VECTOR];
 
-  DEVICE void load(int address, int vector) {
-    Pack<T, N> pack = load_shared<Pack<T, N>>(address + vector * 16);
+  // Takes the vectors for which `needed(first cell)` holds.
+  template <class Mover, class Needed>
+  DEVICE void load(const Mover& mover, int address, Needed needed) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) at[vector * N + i] = pack.at[i];
-  }
-
-  DEVICE void load(int address) {
+    for (int x = 0; x < VECTORS * VECTOR; x += VECTOR)
+      if (needed(x)) {
+        auto cells = load_shared<Pack<typename Mover::Cell, VECTOR>>(address + mover.offset(WIDTH, x));
 #pragma unroll
-    for (int vector = 0; vector < VECTORS; ++vector) load(address, vector);
+        for (int i = 0; i < VECTOR; ++i) at[x + i] = convert<Value>(cells.at[i]);
+      }
   }
 };
 
 // The cells of one row of a window that the first WIDTHS taps meet.
 template <int WIDTHS>
-struct WindowRow : Run<Cell, Width::span(WIDTHS)> {
-  DEVICE void load_needed(int address) {
-#pragma unroll
-    for (int vector = 0; vector < this->VECTORS; ++vector)
-      if (Width::needs(vector * VECTOR, VECTOR, WIDTHS)) this->load(address, vector);
+struct WindowRow : Row<Width::span(WIDTHS)> {
+  DEVICE void load_needed(const InputMover& input, int address) {
+    this->load(input, address, [](int x) { return Width::needs(x, VECTOR, WIDTHS); });
   }
 };
 
@@ -58,7 +59,7 @@ struct Tile {
   // Takes its digits from `index`. Neighbours in that order fall in different banks: along the
   // last axis only if they are an odd number of vectors apart, and otherwise by the patch's skews.
   DEVICE Tile(int& index, const SmallDivisor (&counts)[4]) {
-    constexpr bool ROWS_FIRST = Width::STEP / VECTOR % 2 == 0;
+    constexpr bool ROWS_FIRST = ACROSS_GROUPS || Width::STEP / VECTOR % 2 == 0;
     if (!ROWS_FIRST) x = take(index, counts[3]);
     y = OutputMover::uses(HEIGHT) ? take(index, counts[2]) : 0;
     z = OutputMover::uses(DEPTH) ? take(index, counts[1]) : 0;
@@ -77,7 +78,7 @@ struct Tile {
   }
 };
 
-// Calls `pair(cells.at, output, tap)` for each row of outputs and row of taps that meet, in the
+// Calls `pair(cells, output, tap)` for each row of outputs and row of taps that meet, in the
 // row-major order of the taps. The box has DEPTHS x HEIGHTS x WIDTHS taps.
 template <int DEPTHS, int HEIGHTS, int WIDTHS, class Pair>
 DEVICE void for_each_row(const InputMover& input, int window, BoxNumber box, Pair pair) {
@@ -89,7 +90,7 @@ DEVICE void for_each_row(const InputMover& input, int window, BoxNumber box, Pai
       int row = window + input.offset(DEPTH, box.z * Depth::BOX_STEP + z) +
                 input.offset(HEIGHT, box.y * Height::BOX_STEP + y);
       WindowRow<WIDTHS> cells;
-      if (Depth::needs(z, 1, DEPTHS) && Height::needs(y, 1, HEIGHTS)) cells.load_needed(row);
+      if (Depth::needs(z, 1, DEPTHS) && Height::needs(y, 1, HEIGHTS)) cells.load_needed(input, row);
 #pragma unroll
       for (int i = 0; i < Depth::TILE * Height::TILE; ++i) {
         Output output(i * Width::TILE);

@@ -23,12 +23,13 @@ from cupyconv.raw_kernels.direct.patch import (
     Operand,
     small_divisor,
 )
-from cupyconv.raw_kernels.direct.search import Cuts, Many, kind_of, rounded_up, triples, up_to
+from cupyconv.raw_kernels.direct.search import Cuts, Many, balanced, kind_of, rounded_up, triples, up_to
 from cupyconv.raw_kernels.direct.tiling import Method
 from cupyconv.raw_kernels.parameters import Constants
 
 MOST_INSTRUCTIONS = 2000  # in an unrolled step, which has to stay in the instruction cache
 MOST_SPAN = 1200  # cells of a window that the compiler has to consider
+LEAST_ACROSS = 8  # groups, for threads to lie across them
 TILES_KEPT = 2  # for each limit on registers
 # The terms that one chain of additions may have, if they all round the same way.
 FLOAT_CHAIN, DOUBLE_CHAIN, ROUGH_CHAIN = 81, 2048, 8192
@@ -41,9 +42,20 @@ class Stencil(Method):
     def takes(c: Correlation, card: Card) -> bool:
         return True
 
+    def hold(self) -> None:
+        c = self.c
+        self.across = self.x.fastest == self.y.fastest == GROUP and c.groups >= LEAST_ACROSS
+        narrow = c.dtype if self.across and c.dtype.kind not in "iu" else self.value
+        self.x.hold(narrow, self.across)
+        self.y.hold(narrow if c.weight_gradient else self.stored, self.across)
+
     def __init__(self, c: Correlation, card: Card) -> None:
         super().__init__(c, card)
-        self.vector, self.words = UNIT // self.value.itemsize, self.value.itemsize / 4
+        self.vector = 1 if self.across else UNIT // self.value.itemsize
+        self.words = self.value.itemsize / 4
+        # Of a load from a patch.
+        self.load_instructions = 1.3 + (self.x.cell != self.value) * 0.8
+        self.load_wavefronts = self.vector * self.words
         real = self.value.char.lower() if self.value.kind in "fc" else None
         rough = c.dtype.itemsize == 2 or c.tf32
         self.chain = {"f": ROUGH_CHAIN if rough else FLOAT_CHAIN, "d": DOUBLE_CHAIN}.get(
@@ -65,10 +77,11 @@ class Stencil(Method):
             for a, unit, choices in (
                 (depth, 1, (1, 2, 4)),
                 (height, 1, (1, 2, 3, 4, 7, 8)),
-                (width, self.vector, widths),
+                (width, self.vector, (2, 4, 7, 8) if self.across else widths),
             )
         ]
         cuts = Cuts.of(thread_filters=filters, tile=triples(*sizes), box=self._boxes())
+        cuts.run = np.ones_like(cuts.tile)
         cuts.products = cuts.thread_filters * (cuts.tile * cuts.box / self.up).prod(0)
         spans = self.spans(cuts.tile, cuts.box)
         code = cuts.products * self.product_instructions
@@ -129,6 +142,8 @@ class Stencil(Method):
 
     def conflicts(self, cuts: Cuts) -> Many:
         """How many times over the banks serve a window's vector; see `Tile`."""
+        if self.across:
+            return np.ones(len(cuts))
         apart = (cuts.tile[2] * self.stride[2] / self.up[2] / self.vector).astype(int)
         rows = cuts.counts[:3].prod(0)
         straddles = (BANKS - np.gcd(rows.astype(int), BANKS)) / rows
@@ -137,7 +152,7 @@ class Stencil(Method):
 
     def layouts(self, cut: Cuts) -> list[Layout]:
         steps = [t * a.stride // a.up for t, a in zip(cut.tile, self.c.axes, strict=True)]
-        rows_first = steps[2] // self.vector % 2 == 0
+        rows_first = self.across or steps[2] // self.vector % 2 == 0
         x, y = self.cells(cut)
         return [
             self._layout(self.x, x, steps, cut, rows_first),
@@ -152,10 +167,13 @@ class Stencil(Method):
         lanes = {HEIGHT: heights, DEPTH: depths, SAMPLE: samples, GROUP: cut.groups}
         before = 1 if rows_first else widths  # threads that come before a dimension's second
         wanted = widths * steps[2] // self.vector
+        if self.across:  # a warp's first threads read the groups of one cell
+            before = wanted = max(cut.groups * operand.cell.itemsize // UNIT, 1)
+            del lanes[GROUP]
 
         def skew_of(d: int, units: Any) -> int:
             nonlocal before, wanted
-            if d == GROUP and rows_first:
+            if d == GROUP and rows_first and not self.across:
                 before, wanted = before * widths, wanted * widths
             if lanes.get(d, 1) == 1 or before % BANKS == 0:
                 return 0
@@ -167,7 +185,7 @@ class Stencil(Method):
 
     def skewed(self, size: Many, cuts: Cuts) -> Many:
         """A patch's bytes with a typical skew."""
-        total: Many = size + 2 * UNIT * cuts.counts[:3].prod(0) * cuts.groups
+        total: Many = size + 2 * UNIT * cuts.counts[:3].prod(0) * (1 if self.across else cuts.groups)
         return total
 
     def constants(self, cut: Cuts, chain: int) -> Constants:
@@ -177,6 +195,12 @@ class Stencil(Method):
             "FILTERS": cut.thread_filters,
             "CHAIN": chain,
         }
+
+    def group_choices(self, most: int) -> list[int]:
+        if not self.across:
+            return super().group_choices(most)
+        unit = self.x.vector
+        return sorted({int(unit * balanced(self.c.groups / unit, n // unit or 1)) for n in (8, 16, 32, 64)})
 
     def filter_choices(self) -> list[int]:
         filters = self.c.filters

@@ -5,7 +5,7 @@
 struct Params {
   Scalars scalars;
   Tiling tiling;
-  SmallDivisor tiles[4], filter_lanes;  // the threads of a block; groups come last
+  SmallDivisor tiles[4], filter_lanes;  // the threads of a block, with the groups
   Count weights, lane_pitch;            // in shared memory
 };
 
@@ -14,7 +14,8 @@ using Weight = Either<is_complex<W>, Value, RealOf<Value>>;
 using Wide = Either<is_complex<Value>, Complex<double>, double>;
 using TileSums = Sums<Value, FILTERS * TILE, Either<LONG_SUM, Wide, Value>>;
 
-constexpr int ROW_PITCH = sizeof(Run<Weight, Width::BOX * FILTERS>);
+constexpr int PER_LOAD = 16 / sizeof(Weight);
+constexpr int ROW_PITCH = (Width::BOX * FILTERS + PER_LOAD - 1) / PER_LOAD * 16;
 constexpr int BOX_PITCH = Depth::BOX * Height::BOX * ROW_PITCH;
 
 template <class T>
@@ -54,15 +55,17 @@ DEVICE void load_weights(const Params& p, const Block& block, const W* w) {
 template <int DEPTHS, int HEIGHTS, int WIDTHS>
 DEVICE void add_box(TileSums& sums, const Block& block, int window, int weights, BoxNumber box) {
   weights += box.index() * BOX_PITCH;
-  Run<Weight, WIDTHS * FILTERS> rows[Depth::BOX * Height::BOX];
-  auto pair = [&](const Cell* cells, Output output, BoxTap tap) {
+  Pack<Weight, PER_LOAD> rows[Depth::BOX * Height::BOX][ROW_PITCH / 16];
+  auto pair = [&](const Value* cells, Output output, BoxTap tap) {
     int row = tap.index() / Width::BOX;
     // The first outputs are the first to meet each row of taps.
     if (output.z < Depth::PHASES && output.y < Height::PHASES)
-      rows[row].load(weights + row * ROW_PITCH);
+#pragma unroll
+      for (int i = 0; i * PER_LOAD < WIDTHS * FILTERS; ++i)
+        rows[row][i] = load_shared<Pack<Weight, PER_LOAD>>(weights + row * ROW_PITCH + i * 16);
 #pragma unroll
     for (int i = 0; i < WIDTHS * FILTERS; ++i) {
-      Weight weight = rows[row].at[i];
+      Weight weight = rows[row][i / PER_LOAD].at[i % PER_LOAD];
 #pragma unroll
       for (int x = 0; x < Width::TILE; ++x) {
         int cell = Width::cell(x, i / FILTERS);
@@ -111,7 +114,7 @@ DEVICE void add_line(T* sums, const InputMover& input, int window, int weights) 
   };
   WindowRow<UNROLLED ? Width::TAPS : 1> rows[UNROLLED ? ROWS : 1];
 #pragma unroll
-  for (int i = 0; i < UNROLLED * ROWS; ++i) rows[i].load_needed(row_at(i / HEIGHTS, i % HEIGHTS));
+  for (int i = 0; i < UNROLLED * ROWS; ++i) rows[i].load_needed(input, row_at(i / HEIGHTS, i % HEIGHTS));
   auto add = [&](int symmetry) {
 #pragma unroll
     for (int i = 0; i < TILE; ++i)
@@ -119,7 +122,7 @@ DEVICE void add_line(T* sums, const InputMover& input, int window, int weights) 
         Output o(i);
         Tap tap(LINE_AXIS == 0 ? t : 0, LINE_AXIS == 1 ? t : 0, LINE_AXIS == 2 ? t : 0);
         int z = Depth::cell(o.z, tap.z), y = Height::cell(o.y, tap.y), x = Width::cell(o.x, tap.x);
-        return UNROLLED ? rows[z * HEIGHTS + y].at[x] : shared_at<T>(row_at(z, y) + x * sizeof(T));
+        return UNROLLED ? rows[z * HEIGHTS + y].at[x] : convert<T>(load_shared<Cell>(row_at(z, y) + input.offset(WIDTH, x)));
       });
   };
   int symmetry = symmetry_of(TAPS, weight);
@@ -141,38 +144,47 @@ DEVICE void add_chunk(T& sums, const Block& block, int window, int weights) {
   }
 }
 
+// Puts a thread's sums into the patch of y, in the widest pieces that divide its rows.
+DEVICE void spill(const TileSums& sums, const Block& block, const Tile& tile, int group, int filter) {
+  constexpr int N = ACROSS_GROUPS ? 1 : smaller<int>(Width::TILE & -Width::TILE, 16 / sizeof(OutputCell));
+  const OutputMover& output = block.output;
+#pragma unroll
+  for (int f = 0; f < FILTERS; ++f) {
+    int corner = tile.outputs(block, group, filter + f);
+#pragma unroll
+    for (int i = 0; i < TILE; i += N) {
+      Output o(i);
+      Pack<OutputCell, N> cells;
+#pragma unroll
+      for (int j = 0; j < N; ++j) cells.at[j] = convert<OutputCell>(sums[f * TILE + i + j]);
+      store_shared(corner + output.offset(DEPTH, o.z) + output.offset(HEIGHT, o.y) + output.offset(WIDTH, o.x), cells);
+    }
+  }
+}
+
 KERNEL(stencil_correlate, THREAD_BOUND, 1) {
   Block block(p.tiling);
-  int lane = threadIdx.x;
-  Tile tile(lane, p.tiles);
-  int group = lane, filter = OutputMover::uses(CHANNEL) ? take(group, p.filter_lanes) * FILTERS : 0;
-  bool active = group < p.tiling.groups.value;
+  int rest = threadIdx.x, group = ACROSS_GROUPS ? take(rest, p.tiling.groups) : 0;
+  Tile tile(rest, p.tiles);
+  int lane = OutputMover::uses(CHANNEL) ? take(rest, p.filter_lanes) : 0, filter = lane * FILTERS;
+  if (!ACROSS_GROUPS) group = take(rest, p.tiling.groups);
+  bool active = rest == 0;
 
   TileSums sums;
-  int window = tile.window(block, group, 0), weights = block.base + p.weights + lane * p.lane_pitch;
+#pragma unroll
+  for (int f = 0; f < FILTERS; ++f) {
+    Value start = block.bias_of(bias, group, filter + f);
+#pragma unroll
+    for (int i = 0; i < TILE; ++i) sums.start(f * TILE + i, start);
+  }
+  int window = tile.window(block, group, 0);
+  int weights = block.base + p.weights + (group * p.filter_lanes.value + lane) * p.lane_pitch;
   block.for_each_chunk(
       x, [&] { load_weights(p, block, w); },
       [&] {
         if (active) add_chunk(sums, block, window, weights);
       });
-
-  if (active) {
-#pragma unroll
-    for (int f = 0; f < FILTERS; ++f) {
-      Value offset = block.bias_of(bias, group, filter + f);
-      int corner = tile.outputs(block, group, filter + f);
-#pragma unroll
-      for (int i = 0; i < TILE; i += VECTOR) {
-        Output o(i);
-        Vector vector;
-#pragma unroll
-        for (int j = 0; j < VECTOR; ++j) vector.at[j] = sums[f * TILE + i + j] + offset;
-        store_shared(corner + block.output.offset(DEPTH, o.z) + block.output.offset(HEIGHT, o.y) +
-                         block.output.offset(WIDTH, o.x),
-                     vector);
-      }
-    }
-  }
+  if (active) spill(sums, block, tile, group, filter);
   __syncthreads();
   block.output.store(y, block.of_output, p.scalars);
 }

@@ -35,18 +35,8 @@ class StencilCorrelate(Stencil):
         cuts.filters = cuts.lanes * cuts.thread_filters
         cuts.threads = whole_warps(cuts.counts.prod(0) * cuts.lanes * cuts.groups)
 
-        cuts.channels = np.ones(len(cuts))
-        x, y, tables = self.rough_bytes(cuts)
-        x = self.skewed(x, cuts) + cuts.groups * cuts.lanes * self._channel_bytes(cuts)
-        x_table = UNIT * self.x.rows(self.patches(cuts)[0]) * (len(self.x.column_dimensions) == 1)
-        blocks = np.maximum(cost.resident(self.card, cuts.threads, cuts.registers, y + tables), 1)
-        room = self.card.shared_per_multiprocessor / blocks - 2048 - tables
-        cuts.channels = self.chunk(room / (x + x_table))
-        cuts.shared = (
-            np.maximum(x * cuts.channels, self.skewed(y, cuts))
-            + tables
-            + x_table * (cuts.channels - 1)
-        )
+        weights = cuts.groups * cuts.lanes * self._channel_bytes(cuts)
+        self.fill_chunks(cuts, weights, lambda size: self.skewed(size, cuts))
         return self.fits(cuts)
 
     def _tiles(self) -> Cuts:
@@ -87,10 +77,10 @@ class StencilCorrelate(Stencil):
             * (1 + 6 * self._long_sum())
         )
         cuts.cycles = (
-            cuts.products * self.product_cycles + 1.3 * cuts.window_loads + loads + flushes + 8
+            cuts.products * self.product_cycles + self.load_instructions * cuts.window_loads + loads + flushes + 8
         )
         steps = c.taps / cuts.box.prod(0)
-        return self.promising(cuts, registers, 4 * cuts.window_loads + 2 * loads, steps)
+        return self.promising(cuts, registers, self.load_wavefronts * cuts.window_loads + (4 if self.across else 2) * loads, steps)
 
     def _weight_bytes(self) -> int:
         real = self.value.kind == "c" and self.c.w.dtype.kind != "c"
@@ -113,7 +103,7 @@ class StencilCorrelate(Stencil):
         sums = cuts.thread_filters * cuts.tile.prod(0)
         weights = np.ceil(cuts.groups * cuts.lanes * cuts.channels * c.taps / cuts.threads)
         weights *= np.ceil(c.channels / cuts.channels)
-        instructions = 1.5 * sums * self.words + weights * (PER_WEIGHT + 5 * cuts.thread_filters)
+        instructions = (2.5 if self.across else 0.8) * sums * self.words + weights * (PER_WEIGHT + 5 * cuts.thread_filters)
         wavefronts = c.channels * cuts.wavefronts * self.conflicts(cuts) + sums * self.words
         return self.correlation_work(cuts, c.channels * cuts.cycles, wavefronts, instructions)
 

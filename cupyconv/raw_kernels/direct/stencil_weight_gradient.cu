@@ -7,9 +7,10 @@ struct Params {
   Scalars scalars;
   Tiling tiling;
   SmallDivisor tiles[4];
-  SmallDivisor sharers, filter_lanes;  // a multiple of 8 threads own the same weights
+  SmallDivisor sharers, filter_lanes;  // so many threads own the same weights
 };
 
+constexpr int TEAM = ACROSS_GROUPS ? 1 : 8;  // sharers that are neighbours, and add up by shuffles
 constexpr int SUMS = BOX * FILTERS, PITCH = SUMS | 1;
 
 template <class T>
@@ -20,14 +21,15 @@ DEVICE T from_lane(T value, int lane) {
 
 DEVICE void add_tile(Sums<Value, SUMS>& sums, const Block& block, int window, int outputs,
                      int first_filter, BoxNumber box) {
-  Run<Value, Width::TILE> rows[FILTERS * TILE / Width::TILE];
-  auto pair = [&](const Cell* cells, Output output, BoxTap tap) {
+  Row<Width::TILE> rows[FILTERS * TILE / Width::TILE];
+  auto pair = [&](const Value* cells, Output output, BoxTap tap) {
 #pragma unroll
     for (int f = 0; f < FILTERS; ++f) {
       int row = outputs + block.output.offset(CHANNEL, first_filter + f) +
                 block.output.offset(DEPTH, output.z) + block.output.offset(HEIGHT, output.y);
-      Run<Value, Width::TILE>& dy = rows[(f * TILE + output.index()) / Width::TILE];
-      if (tap.index() == 0) dy.load(row);  // the first taps are the first to meet it
+      Row<Width::TILE>& dy = rows[(f * TILE + output.index()) / Width::TILE];
+      // The first taps are the first to meet it.
+ dy.load(block.output, row, [&](int) { return tap.index() == 0; });
 #pragma unroll
       for (int x = 0; x < Width::TILE; ++x) {
 #pragma unroll
@@ -44,12 +46,15 @@ DEVICE void add_tile(Sums<Value, SUMS>& sums, const Block& block, int window, in
 KERNEL(stencil_weight_gradient, THREAD_BOUND, 1) {
   const Tiling& t = p.tiling;
   Block block(t);
-  int owner = threadIdx.x, sharer = take(owner, p.sharers);
-  BoxNumber box(u32(owner) % BOXES);
-  int group = u32(owner) / BOXES, channel = InputMover::uses(CHANNEL) ? take(group, t.chunk) : 0;
-  int filter = OutputMover::uses(CHANNEL) ? take(group, p.filter_lanes) * FILTERS : 0;
+  int rest = threadIdx.x, group = ACROSS_GROUPS ? take(rest, t.groups) : 0;
+  int sharer = take(rest, p.sharers);
+  BoxNumber box(u32(rest) % BOXES);
+  rest = u32(rest) / BOXES;
+  int channel = InputMover::uses(CHANNEL) ? take(rest, t.chunk) : 0;
+  int filter = OutputMover::uses(CHANNEL) ? take(rest, p.filter_lanes) * FILTERS : 0;
+  if (!ACROSS_GROUPS) group = take(rest, t.groups);
   int tiles = p.tiles[0].value * p.tiles[1].value * p.tiles[2].value * p.tiles[3].value;
-  if (group >= t.groups.value) tiles = 0;
+  if (rest > 0) tiles = 0;
 
   Sums<Value, SUMS> sums;
   block.for_each_patch(x, w, [&] {
@@ -62,24 +67,25 @@ KERNEL(stencil_weight_gradient, THREAD_BOUND, 1) {
     }
   });
 
-  Value* octets = &shared_at<Value>(block.base);  // the sums of each eight threads
+  Value* teams = &shared_at<Value>(block.base);
 #pragma unroll
   for (int i = 0; i < SUMS; ++i) {
     Value sum = sums[i];
 #pragma unroll
-    for (int bit = 1; bit < 8; bit *= 2) sum = sum + from_lane(sum, threadIdx.x % 32 ^ bit);
-    if (threadIdx.x % 8 == 0) octets[threadIdx.x / 8 * PITCH + i] = sum;
+    for (int bit = 1; bit < TEAM; bit *= 2) sum = sum + from_lane(sum, threadIdx.x % 32 ^ bit);
+    if (threadIdx.x % TEAM == 0) teams[threadIdx.x / TEAM * PITCH + i] = sum;
   }
   __syncthreads();
 
   block.write_weights(y, p.scalars, [&](int group, int filter, int channel, Tap tap) {
     BoxNumber box(tap.z / Depth::BOX, tap.y / Height::BOX, tap.x / Width::BOX);
     BoxTap in_box(tap.z % Depth::BOX, tap.y % Height::BOX, tap.x % Width::BOX);
-    int lane = (group * p.filter_lanes.value + filter / FILTERS) * t.chunk.value + channel;
-    int count = p.sharers.value / 8, first = (lane * BOXES + box.index()) * count;
+    int lane = ((ACROSS_GROUPS ? 0 : group) * p.filter_lanes.value + filter / FILTERS) * t.chunk.value + channel;
+    int count = p.sharers.value / TEAM, step = ACROSS_GROUPS ? int(t.groups.value) : 1;
+    int team = (lane * BOXES + box.index()) * count * step + (ACROSS_GROUPS ? group : 0);
     Value sum = {};
-    for (int i = first; i < first + count; ++i)
-      sum = sum + octets[i * PITCH + filter % FILTERS * BOX + in_box.index()];
+    for (int i = 0; i < count; ++i, team += step)
+      sum = sum + teams[team * PITCH + filter % FILTERS * BOX + in_box.index()];
     return sum;
   });
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from cupyconv.raw_kernels.direct.search import POWERS, Cuts, balanced, up_to
 from cupyconv.raw_kernels.direct.stencil import FLOAT_CHAIN, Stencil, whole_warps
 from cupyconv.raw_kernels.direct.tiling import MOST_THREADS
 
-OCTET = 8  # threads that add up their sums by shuffles
-MOST_OWNERS = MOST_THREADS // OCTET
+TEAM = 8  # threads that add up their sums by shuffles
+MOST_OWNERS = MOST_THREADS // TEAM
 MOST_TURNS = 16  # tiles of a thread in one patch
 PER_TILE = 40  # instructions to find it
 
@@ -23,8 +23,8 @@ class StencilWeightGradient(Stencil):
     source = ("direct/stencil_weight_gradient.cu", "stencil_weight_gradient")
 
     def cuts(self) -> Cuts:
-        c = self.c
-        cuts = self.shaped(self._tiles(), OCTET, 512, balance=True)
+        c, team = self.c, self._team()
+        cuts = self.shaped(self._tiles(), team, 512, balance=True)
         owned = Cuts.of(
             channels=sorted({self.chunk(most) for most in up_to(c.channels, POWERS[:6])}),
             lanes=up_to(c.filters, POWERS[:6]),
@@ -35,20 +35,25 @@ class StencilWeightGradient(Stencil):
         owners = cuts.boxes[:, None] * (owned.channels * owned.lanes * owned.groups)
         sharers, tiles = owned.threads / owners, cuts.counts.prod(0)[:, None]
         needed = np.ceil(c.filters / cuts.thread_filters)[:, None]
-        allowed = (sharers >= OCTET) & (sharers < 2 * tiles) & (tiles <= MOST_TURNS * sharers)
+        allowed = (sharers >= team) & (sharers < 2 * tiles) & (tiles <= MOST_TURNS * sharers)
         cuts = cuts.paired(owned, allowed & (owned.lanes < 2 * needed))
         cuts.lanes = balanced(np.ceil(c.filters / cuts.thread_filters), cuts.lanes)
         cuts.filters = cuts.lanes * cuts.thread_filters
         owners, tiles = cuts.boxes * cuts.channels * cuts.lanes * cuts.groups, cuts.counts.prod(0)
-        cuts.sharers = OCTET * balanced(
-            np.ceil(tiles / OCTET), np.floor(cuts.threads / owners / OCTET)
-        )
+        cuts.sharers = team * balanced(np.ceil(tiles / team), np.floor(cuts.threads / owners / team))
         cuts.threads, cuts.turns = whole_warps(owners * cuts.sharers), np.ceil(tiles / cuts.sharers)
         x, y, tables = self.rough_bytes(cuts)
-        cuts.shared = self.skewed(x, cuts) + self.skewed(y, cuts) + tables
+        cuts.shared = np.maximum(self.skewed(x, cuts) + self.skewed(y, cuts), self._final_bytes(cuts)) + tables
         cuts = self.fits(cuts)
         terms = self.chain * (self.chain / 2 if self._two_levels() else 1)
         return self.split(cuts, terms / (cuts.turns * cuts.tile.prod(0)))
+
+    def _team(self) -> int:
+        return 1 if self.across else TEAM
+
+    def _final_bytes(self, cuts: Cuts) -> Any:
+        sums = cuts.thread_filters * np.prod(cuts.box, 0)
+        return cuts.threads // self._team() * (sums // 2 * 2 + 1) * self.value.itemsize
 
     def _two_levels(self) -> bool:
         return self.chain == FLOAT_CHAIN
@@ -72,19 +77,18 @@ class StencilWeightGradient(Stencil):
         )
         loads = cuts.window_loads + cuts.thread_filters * tile / self.vector
         flushes = 1.5 * sums * self.words / np.maximum(cuts.chain, 1) * two_levels
-        cuts.cycles = cuts.products * self.product_cycles + 1.3 * loads + flushes + PER_TILE
-        return self.promising(cuts, registers, 4 * loads, cuts.boxes)
+        cuts.cycles = cuts.products * self.product_cycles + self.load_instructions * loads + flushes + PER_TILE
+        return self.promising(cuts, registers, self.load_wavefronts * loads, cuts.boxes)
 
     def work(self, cuts: Cuts) -> cost.Work:
         turns = cuts.turns / cuts.boxes  # each thread takes one box
-        closing = 8 * self.words * cuts.thread_filters * cuts.box.prod(0)
+        closing = (2 if self.across else 8) * self.words * cuts.thread_filters * cuts.box.prod(0)
         wavefronts = turns * cuts.wavefronts * self.conflicts(cuts)
         return self.gradient_work(cuts, turns * cuts.cycles, wavefronts, closing)
 
     def candidate(self, cut: Cuts, seconds: float) -> Candidate:
         x, y = self.layouts(cut)
-        octets = cut.threads // OCTET * (cut.thread_filters * math.prod(cut.box) | 1)
-        shared = max(x.bytes + y.bytes, octets * self.value.itemsize)
+        shared = max(x.bytes + y.bytes, int(self._final_bytes(cut)))
         params = [*self.tile_counts(cut), *small_divisor(cut.sharers), *small_divisor(cut.lanes)]
         launches = self.launches(cut, (x, y), shared, self.constants(cut, cut.chain), params)
         return Candidate("direct", self.describe(cut), seconds, *launches)

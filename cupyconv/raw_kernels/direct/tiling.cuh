@@ -5,8 +5,8 @@
 
 using InputMover = Mover<X, Cell, EXTENDED, FILLED, INPUT_PATCH>;
 // The patch of y: sums on their way out, or the dy of a weight gradient, which is passed as w.
-using OutputMover = Mover<Either<WEIGHT_GRADIENT, W, Y>, Either<WEIGHT_GRADIENT, Cell, Value>,
-                          false, false, OUTPUT_PATCH>;
+using OutputCell = OUTPUT_CELL_TYPE;
+using OutputMover = Mover<Either<WEIGHT_GRADIENT, W, Y>, OutputCell, false, false, OUTPUT_PATCH>;
 
 struct Tiling {
   Patch input, output;
@@ -123,6 +123,11 @@ struct Sums {
   T fresh[N] = {};
   Total total[CHAIN ? N : 1] = {};
   int steps = 0;
+
+  DEVICE void start(int i, T bias) {
+    if constexpr (CHAIN > 0) total[i] = convert<Total>(bias);
+    else fresh[i] = bias;
+  }
 
   DEVICE void end_step() {
     if constexpr (CHAIN > 0) {

@@ -2,19 +2,21 @@
 
 Every method's cuts have these columns: `tile` and `taps` (three each; a weight gradient's stencil
 rounds its taps up to whole boxes), `counts` (tiles of a patch along the batch and the three axes),
-the `groups`, `filters` and `channels` of a patch, `threads`, `registers` and `splits`.
+the `groups`, `filters` and `channels` of a patch, `threads` and `registers`. A
+`run` (three) is the tiles that a patch has to take together.
 """
 
 from __future__ import annotations
 
 import abc
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from cupyconv.candidate import SCRATCH, Candidate, Card, Launch
+from cupyconv.candidate import RESULT, SCRATCH, Candidate, Card, Launch
 from cupyconv.lowering import Correlation, View, sum_type
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.direct import cost
@@ -60,10 +62,12 @@ class Method(abc.ABC):
     @abc.abstractmethod
     def candidate(self, cut: Cuts, seconds: float) -> Candidate: ...
 
-    def __init__(self, c: Correlation, card: Card, cell: np.dtype[Any] | None = None) -> None:
-        """`cell` is the type that the patch of x holds, if not that of the sums."""
+    @abc.abstractmethod
+    def hold(self) -> None:
+        """Say how the patches of x and y are held."""
+
+    def __init__(self, c: Correlation, card: Card) -> None:
         self.card, self.value = card, sum_type(c.dtype)
-        self.cell = self.value if cell is None else cell
         self.route = finish.Route(c, 0, (), ())
         if not c.weight_gradient:
             self.route = finish.route(c, card, 1, SCRATCH)
@@ -88,16 +92,20 @@ class Method(abc.ABC):
             c.x,
             [c.batch, c.groups, c.channels, *inputs],
             [a.x_stride for a in c.axes],
-            self.cell.itemsize,
+            
             used,
         )
         self.y = Operand(
             c.y,
             [c.batch, c.groups, c.filters, *outputs],
             [a.y_stride for a in c.axes],
-            self.value.itemsize,
+            
             used,
         )
+
+        self.blends = c.problem.blends and self.c.y.array == RESULT
+        self.stored = self.value if self.blends else c.y.dtype  # as a correlation's sums wait
+        self.hold()
 
         self.leads = [a.before // a.up for a in c.axes]
         if self.x.fastest == WIDTH:
@@ -111,26 +119,21 @@ class Method(abc.ABC):
         ]
         self.positions = np.array([c.batch, *outputs], float)[:, None]
 
-    def candidates(self, count: int) -> list[Candidate]:
+    def offers(self, count: int) -> list[tuple[float, Callable[[], Candidate]]]:
+        """The quickest cuts: their seconds, and how to build each, which takes a while."""
         cuts = self.cuts()
         if not len(cuts):
             return []
         work = self.work(cuts)
-        seconds = np.where(
-            work.blocks * work.threads < 2**38, cost.seconds(self.card, work), np.inf
-        )
-        best = np.argsort(seconds, kind="stable")[:count].tolist()
-        found = [self.candidate(cuts.one(i), seconds.item(i)) for i in best if seconds[i] < np.inf]
-        return [
-            f
-            for f in found
-            if all(s.shared_bytes <= self.most_shared for s in f.launches if isinstance(s, Launch))
-        ]
+        seconds = cost.seconds(self.card, work)
+        possible = np.flatnonzero(work.blocks < 2**31)
+        best = possible[np.argsort(seconds[possible], kind="stable")[:count]].tolist()
+        return [(seconds.item(i), functools.partial(self.candidate, cuts.one(i), seconds.item(i))) for i in best]
 
     def spans(self, outputs: Many, taps: Many) -> Many:
         """The cells of x, along each axis, that so many outputs and taps reach."""
         reach = (outputs - 1) * self.stride + (taps - 1) * self.dilation + self.phase
-        cells: Many = np.maximum(np.floor(reach / self.up), 0) + 1
+        cells: Many = np.maximum(np.floor(reach / self.up + 1e-6), 0) + 1
         return cells
 
     def overhang(self, tile: Many) -> Many:
@@ -151,12 +154,12 @@ class Method(abc.ABC):
         return x, np.vstack([counts[0], cuts.groups, cuts.filters, outputs])
 
     def shaped(self, tiles: Cuts, least: int, most: int, balance: bool) -> Cuts:
-        """Give each tile its best patches of `least` to `most` tiles, in powers of two.
+        """Give each tile its best patches of `least` to `most` runs, in powers of two.
 
         `tiles.cycles` is what a warp spends on 32 tiles of one channel. If `balance`, the counts
         then shrink as far as they can without needing more patches.
         """
-        needed = np.ceil(self.positions / np.vstack([np.ones(len(tiles)), tiles.tile]))
+        needed = np.ceil(self.positions / np.vstack([np.ones(len(tiles)), tiles.tile * tiles.run]))
         sizes = SHAPES.counts.prod(0)
         useful = (SHAPES.counts < 2 * needed.max(1, keepdims=True, initial=0)).all(0)
         shapes = SHAPES.where(useful & (sizes >= least) & (sizes <= most))
@@ -167,6 +170,7 @@ class Method(abc.ABC):
         if balance:
             counts = np.ceil(needed / patches)
 
+        counts[1:] *= tiles.run[:, chosen]
         outputs = counts[1:] * tiles.tile[:, chosen]
         spans = self.spans(outputs, tiles.taps[:, chosen])
         row = 24  # costs about as much as so many cells
@@ -193,10 +197,32 @@ class Method(abc.ABC):
 
     def chunk(self, most: Any) -> Many:
         """The channels of a patch, if `most` fit: whole vectors where they are neighbours."""
-        unit = self.x.vector if self.x.fastest == CHANNEL else 1
+        unit = self._channel_unit()
         units = balanced(self.c.channels / unit, np.maximum(np.floor(most / unit), 1))
         channels: Many = units * unit
         return channels
+
+    def fill_chunks(
+        self, cuts: Cuts, extra: Many, skewed: Callable[[Many], Many], share: float = 1
+    ) -> None:
+        """Give a correlation's patches as many channels as do not crowd out a block.
+
+        Each channel takes `extra` bytes, and blocks may fill this `share` of shared memory.
+        """
+        cuts.channels = np.ones(len(cuts))
+        x_cells, y_cells = self.patches(cuts)
+        x_table, y_table = UNIT * self.x.rows(x_cells), UNIT * self.y.rows(y_cells)
+        growing = x_table * (self.x.fastest == WIDTH)
+        tables, y = x_table + y_table - growing, skewed(self.y.rough_bytes(y_cells))
+        x_cells[CHANNEL] = unit = self._channel_unit()
+        x = skewed(self.x.rough_bytes(x_cells)) / unit + extra
+        blocks = np.maximum(cost.resident(self.card, cuts.threads, cuts.registers, y + tables), 1)
+        room = share * self.card.shared_per_multiprocessor / blocks - 2048 - tables
+        cuts.channels = self.chunk(room / (x + growing))
+        cuts.shared = np.maximum(x * cuts.channels, y) + tables + growing * cuts.channels
+
+    def _channel_unit(self) -> int:
+        return self.x.vector if self.x.fastest == CHANNEL else 1
 
     def fits(self, cuts: Cuts) -> Cuts:
         """Those whose `shared` bytes, which are rough, leave room."""
@@ -213,7 +239,7 @@ class Method(abc.ABC):
     ) -> cost.Work:
         x, y = self.patches(cuts)
         chunks = np.ceil(self.c.channels / cuts.channels)
-        stores = self.y.moves(y, cuts.threads, copies=False)
+        stores = self.y.moves(y, cuts.threads, may_copy=False)
         moves = self._loads(self.x, x, cuts).times(chunks).plus(stores._replace(waits=0 * chunks))
         blocks = self.counts_of(y, self.y).prod(0)
         resident = cost.resident(self.card, cuts.threads, cuts.registers, cuts.shared)
@@ -281,9 +307,7 @@ class Method(abc.ABC):
         )
 
     def _loads(self, operand: Operand, cells: Many, cuts: Cuts) -> cost.Moves:
-        held = self.cell if operand is self.x else self.value
-        copies = operand.view.dtype == held and operand.vector * held.itemsize >= 4
-        return operand.moves(cells, cuts.threads, copies and self.card.arch >= 80)
+        return operand.moves(cells, cuts.threads, may_copy=self.card.arch >= 80)
 
     def _bytes(self) -> int:
         return sum(math.prod(o.sizes) * o.view.dtype.itemsize for o in (self.x, self.y))
@@ -304,7 +328,7 @@ class Method(abc.ABC):
         names = ("DEPTH_LINE", "HEIGHT_LINE", "WIDTH_LINE")
         lines = zip(names, self.lines, tile, box, strict=True)
         constants: Constants = {n: ",".join(map(str, (*line, t, b))) for n, line, t, b in lines}
-        return constants | {"CELL_TYPE": parameters.c_type(self.cell)}
+        return constants | {"CELL_TYPE": parameters.c_type(self.x.cell)}
 
     def launches(
         self,
@@ -345,6 +369,8 @@ class Method(abc.ABC):
         head += [*parameters.view(filters), *tap_strides, *parameters.view(c.bias)]
         constants = constants | {
             "WEIGHT_GRADIENT": c.weight_gradient,
+            "OUTPUT_CELL_TYPE": parameters.c_type(self.y.cell) if c.weight_gradient or self.blends else "Y",
+            "BLENDS": self.blends,
             "EXTENDED": c.extends,
             "FILLED": c.fill != 0,
             "INPUT_PATCH": self.x.constants(x),

@@ -6,10 +6,8 @@ Both list the ways to cut up a problem (`search`), and rank them by `cost`.
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from cupyconv.candidate import Candidate, Card, UnsupportedError
-from cupyconv.lowering import Axis, Correlation
+from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels.formats import format_for
 from cupyconv.raw_kernels.gemm import correlate, weight_gradient
 
