@@ -106,17 +106,25 @@ class Band(Method):
 
     def spread(self, cut: Cuts, lane_bits: int) -> Spread:
         """Lanes go along the last axis as far as the banks do, and warps take the longest steps."""
-        bits = []
+        bits, odd = [], []  # as (dimension, step, count)
         for d, count, run in zip((3, 2, 1, 0), cut.counts[::-1], [*cut.run[::-1], 1], strict=True):
-            bits += [(d, run << bit) for bit in range((count // run).bit_length() - 1)]
+            runs = count // run
+            even = runs & -runs
+            bits += [(d, run << bit, 2) for bit in range(even.bit_length() - 1)]
+            odd += [(d, run * even, runs // even)]
         apart = self._steps(cut)[2] * self.x.cell.itemsize * (self.x.inner == WIDTH)
-        near = [(d, n) for d, n in bits[:lane_bits] if d == 3 and 2 * n * apart <= UNIT * BANKS]
+        near = [b for b in bits[:lane_bits] if b[0] == 3 and 2 * b[1] * apart <= UNIT * BANKS]
         # Tiles that are a run apart tend to fall in the same banks.
-        later = sorted(bits[len(near) :], key=lambda bit: 2 * (bit[0] == cut.axis + 1 > 0) + (bit[0] == 3))
+        later = sorted(bits[len(near) :], key=lambda b: 2 * (b[0] == cut.axis + 1 > 0) + (b[0] == 3))
         lanes = (near + later)[:lane_bits]
-        others = [bit for bit in bits if bit not in lanes]
-        rest = len(others) - (cut.tile_warps.bit_length() - 1)
-        return Spread(*map(_coordinates, (lanes, others[rest:], others[:rest])))
+        rest, warps, wanted = [], [], cut.tile_warps
+        for digit in reversed([bit for bit in bits if bit not in lanes] + odd):
+            if wanted % digit[2] == 0:
+                warps.append(digit)
+                wanted //= digit[2]
+            else:
+                rest.append(digit)
+        return Spread(_coordinates(lanes), _coordinates(warps[::-1]), _coordinates(rest[::-1]))
 
     def _steps(self, cut: Cuts) -> list[int]:
         return [n * a.stride // a.up for n, a in zip(cut.tile, self.c.axes, strict=True)]
@@ -183,12 +191,13 @@ class Band(Method):
         return f"{how}{sliding}, in {self.format.label}; {self.explain(cut)}"
 
 
-def _coordinates(bits: list[tuple[int, int]]) -> Any:
-    """Every sum of the (dimension, size) steps, with the first of them changing fastest."""
-    numbers = np.arange(1 << len(bits))
+def _coordinates(digits: list[tuple[int, int, int]]) -> Any:
+    """Every number with these digits of (dimension, step, count), the first changing fastest."""
+    numbers = np.arange(math.prod(count for *_, count in digits))
     coordinates = np.zeros((4, len(numbers)), int)
-    for place, (d, size) in enumerate(bits):
-        coordinates[d] += (numbers >> place & 1) * size
+    for d, step, count in digits:
+        numbers, digit = np.divmod(numbers, count)
+        coordinates[d] += digit * step
     return coordinates
 
 

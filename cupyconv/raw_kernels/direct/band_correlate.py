@@ -29,7 +29,8 @@ class BandCorrelate(Band):
 
     def cuts(self) -> Cuts:
         c = self.c
-        cuts = self.shaped(self._tiles(), 8, 1024, balance=False)
+        tiles = self._tiles()
+        cuts = self.shaped(tiles, 8, 1024, 8 * tiles.column_tiles / tiles.run.prod(0))
         cuts.tile_warps = cuts.counts.prod(0) / (8 * cuts.column_tiles)
         groups = Cuts.of(groups=self.group_choices(MOST_WARPS))
         warps, tile_warps = cuts.tile_warps[:, None] * groups.groups, cuts.tile_warps[:, None]

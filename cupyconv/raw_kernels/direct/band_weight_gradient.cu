@@ -35,9 +35,8 @@ DEVICE Word gather(const Params& p, int corner, int step, int word, int column) 
   else return {{load_shared<Cell>(address(0)), load_shared<Cell>(address(1))}};
 }
 
-template <bool EXTREME>
 DEVICE void take_steps(const Params& p, WarpSums& sums, const Corners& at) {
-#pragma unroll(EXTREME || SUMS * RUN > 64 ? 1 : 2)
+#pragma unroll(SUMS * RUN > 64 ? 1 : 2)
   for (int step = 0; step < p.steps; ++step) {
     u32 dy[RUN][ROW_TILES][Format::PLANES][4];
 #pragma unroll
@@ -50,14 +49,14 @@ DEVICE void take_steps(const Params& p, WarpSums& sums, const Corners& at) {
 #pragma unroll
           for (int k = 0; k < 4; ++k)
             words[k] = gather<&Offsets::output, WHOLE_DY>(p, at.rows[2 * i + k % 2], step, k / 2, newest);
-          encode<true, EXTREME>(words, dy[newest][i]);
+          encode<true, false>(words, dy[newest][i]);
         }
 #pragma unroll
       for (int c = 0; c < COLUMN_TILES; ++c) {
         Word words[2] = {gather<&Offsets::input, false>(p, at.entries[c], step, 0, plane),
                          gather<&Offsets::input, false>(p, at.entries[c], step, 1, plane)};
         u32 windows[Format::PLANES][2];
-        encode<false, EXTREME>(words, windows);
+        encode<false, false>(words, windows);
 #pragma unroll
         for (int j = 0; j < RUN; ++j) {
           int slide = plane - j * SLIDE_STEP;
@@ -70,6 +69,13 @@ DEVICE void take_steps(const Params& p, WarpSums& sums, const Corners& at) {
     }
     sums.end_step();
   }
+}
+
+DEVICE void halve_patches(const Block& block) {
+#pragma unroll 1
+  for (int i = 4 * threadIdx.x; i < block.tiling.input.table; i += 4 * block.tiling.threads)
+    shared_at<float>(block.base + i) *= 0.5f;
+  __syncthreads();
 }
 
 DEVICE bool are_finite(const WarpSums& sums) {
@@ -110,16 +116,17 @@ KERNEL(band_weight_gradient, THREAD_BOUND, 1) {
     at.entries[c] = opaque(entry.address(block.input, group) + warp.input + tile.input);
   }
 
-  // Splitting the largest floats takes care, which a block spends only once it has met one.
+  // The largest floats overflow as they are split. A block that may have met one starts again.
   constexpr bool SPLITS = same<Format, SplitFloat>;
   WarpSums sums;
+  bool halved = false;
 #pragma unroll 1
-  for (bool extreme = false;; extreme = true, sums = {}) {
+  for (;; halved = true, sums = {}) {
     block.for_each_patch(x, w, [&] {
-      if (SPLITS && extreme) take_steps<true>(p, sums, at);
-      else take_steps<false>(p, sums, at);
+      if (SPLITS && halved) halve_patches(block);
+      take_steps(p, sums, at);
     });
-    if (!SPLITS || extreme || !__syncthreads_or(!are_finite(sums))) break;
+    if (!SPLITS || halved || !__syncthreads_or(!are_finite(sums))) break;
   }
 
   Sum* bands = &shared_at<Sum>(block.base);  // one for each group and tile warp
@@ -138,6 +145,6 @@ KERNEL(band_weight_gradient, THREAD_BOUND, 1) {
 #pragma unroll 1
     for (int k = 0; k < tile_warps; ++k)
       sum += diagonal(p, bands + (group * tile_warps + k) * band_pitch, filter, channel, tap);
-    return sum;
+    return halved ? 4 * sum : sum;
   });
 }

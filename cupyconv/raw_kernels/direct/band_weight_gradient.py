@@ -22,12 +22,12 @@ class BandWeightGradient(Band):
 
     def cuts(self) -> Cuts:
         lanes = STEP * self.pair
-        cuts = self.shaped(self._tiles(), lanes, POWERS[-1], balance=False)
+        cuts = self.shaped(self._tiles(), lanes, POWERS[-1], lanes)
         warps = Cuts.of(tile_warps=POWERS[:4], groups=self.group_choices(MOST_WARPS))
         run = cuts.run.prod(0)[:, None]
         steps = cuts.counts.prod(0)[:, None] / (lanes * run * warps.tile_warps)
         count = cuts.entry_warps[:, None] * (warps.tile_warps * warps.groups)
-        useful = (steps >= 1) & (steps * run >= 2) & (steps <= MOST_STEPS)
+        useful = (steps % 1 == 0) & (steps * run >= 2) & (steps <= MOST_STEPS)
         cuts = cuts.paired(warps, useful & (count >= 3) & (count <= np.maximum(warps.groups, MOST_WARPS / 2)))
         cuts.threads = 32 * cuts.entry_warps * cuts.tile_warps * cuts.groups
         cuts.steps = cuts.counts.prod(0) / (lanes * cuts.run.prod(0) * cuts.tile_warps)

@@ -23,7 +23,7 @@ class StencilCorrelate(Stencil):
 
     def cuts(self) -> Cuts:
         c = self.c
-        cuts = self.shaped(self._tiles(), 1, MOST_THREADS, balance=True)
+        cuts = self.shaped(self._tiles(), 1, MOST_THREADS)
         lanes = Cuts.of(lanes=up_to(c.filters, POWERS[:6]), groups=self.group_choices(32))
         threads = cuts.counts.prod(0)[:, None] * (lanes.lanes * lanes.groups)
         needed = np.ceil(c.filters / cuts.thread_filters)[:, None]

@@ -24,7 +24,7 @@ class StencilWeightGradient(Stencil):
 
     def cuts(self) -> Cuts:
         c, team = self.c, self._team()
-        cuts = self.shaped(self._tiles(), team, 512, balance=True)
+        cuts = self.shaped(self._tiles(), team, 512)
         owned = Cuts.of(
             channels=sorted({self.chunk(most) for most in up_to(c.channels, POWERS[:6])}),
             lanes=up_to(c.filters, POWERS[:6]),

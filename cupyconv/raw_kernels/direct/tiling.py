@@ -153,11 +153,11 @@ class Method(abc.ABC):
             x[WIDTH] = rounded_up(x[WIDTH], self.x.vector)
         return x, np.vstack([counts[0], cuts.groups, cuts.filters, outputs])
 
-    def shaped(self, tiles: Cuts, least: int, most: int, balance: bool) -> Cuts:
+    def shaped(self, tiles: Cuts, least: int, most: int, multiple: Any = 1) -> Cuts:
         """Give each tile its best patches of `least` to `most` runs, in powers of two.
 
-        `tiles.cycles` is what a warp spends on 32 tiles of one channel. If `balance`, the counts
-        then shrink as far as they can without needing more patches.
+        `tiles.cycles` is what a warp spends on 32 tiles of one channel. The counts then
+        shrink where that needs no more patches, and leaves their product a `multiple`.
         """
         needed = np.ceil(self.positions / np.vstack([np.ones(len(tiles)), tiles.tile * tiles.run]))
         sizes = SHAPES.counts.prod(0)
@@ -167,8 +167,9 @@ class Method(abc.ABC):
         needed, counts = needed[:, chosen], shapes.counts[:, shape]
         kind = chosen * 2 * most + counts.prod(0)
         patches = np.ceil(needed / counts)
-        if balance:
-            counts = np.ceil(needed / patches)
+        multiple = np.broadcast_to(multiple, len(tiles))[chosen]
+        for d, fewer in enumerate(np.ceil(needed / patches)):
+            counts[d] = np.where(counts.prod(0) / counts[d] * fewer % multiple == 0, fewer, counts[d])
 
         counts[1:] *= tiles.run[:, chosen]
         outputs = counts[1:] * tiles.tile[:, chosen]
