@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import itertools
 import statistics
 import sys
@@ -11,12 +12,12 @@ from typing import NamedTuple
 import cupy as cp
 
 import cupyconv as cc
-from benchmarks import measure, workloads
-from benchmarks.workloads import PoolRow, Row
+from benchmarks import measure, signals, workloads
+from benchmarks.workloads import AnyRow, SignalRow
 
 
 class Result(NamedTuple):
-    row: Row | PoolRow
+    row: AnyRow
     algo: str
     seconds: float
     error: float
@@ -33,12 +34,13 @@ class Result(NamedTuple):
         return self.error <= measure.TOLERANCE[self.row.precision]
 
 
-def run(row: Row | PoolRow, algo: str, peers: str) -> Result:
+def run(row: AnyRow, algo: str, peers: str) -> Result:
     arrays = row.arrays()
     calls = row.calls(*arrays)
-    options = row.options if algo == "auto" else {**row.options, "algo": algo}
+    single = isinstance(row, SignalRow)
+    options = row.options if algo == "auto" or single else {**row.options, "algo": algo}
     function, *args = calls[-1]
-    wanted = measure.expected(row, *arrays)
+    wanted = (signals if single else measure).expected(row, *arrays)
     error = measure.error(row, function(*args, **options), wanted)
     if len(calls) == 1:  # a tiny call would show the cost of a loop
         seconds = measure.seconds(row, lambda: function(*args, **options))
@@ -46,10 +48,11 @@ def run(row: Row | PoolRow, algo: str, peers: str) -> Result:
         seconds = measure.seconds(row, lambda: [f(*rest, **options) for f, *rest in calls])
     peer = workloads.stored_peer(row)
     if peers != "stored" or peer is None:
-        from benchmarks import peers as live  # imports PyTorch
-
+        live = signals if single else importlib.import_module("benchmarks.peers")  # needs PyTorch
         names = live.NAMES if peers == "race" or peer is None else peer[:1]
         peer = live.fastest(row, names, arrays, wanted)
+    if single:  # SciPy's functions have no plans
+        return Result(row, "", seconds, error, 0, *peer)
     plan = cc.plan(function, *args, **options)
     return Result(row, plan.algo, seconds, error, plan.workspace, *peer)
 
@@ -84,7 +87,12 @@ def main() -> int:
     parser.add_argument(
         "names", nargs="*", help="families or cases in workloads.toml (default: all)"
     )
-    parser.add_argument("--precision", nargs="+", choices=workloads.DTYPES, default=["fp32"])
+    parser.add_argument(
+        "--precision",
+        nargs="+",
+        choices=workloads.DTYPES | workloads.SIGNAL_DTYPES,
+        default=["fp32"],
+    )
     parser.add_argument("--layout", nargs="+", choices=workloads.LAYOUTS, default=["first"])
     parser.add_argument("--passes", nargs="+", choices=workloads.PASSES, default=workloads.PASSES)
     parser.add_argument("--algo", default="auto")

@@ -12,22 +12,24 @@ from typing import Any
 import cupy as cp
 import numpy as np
 
-from benchmarks.workloads import PoolRow, Row
+from benchmarks.workloads import AnyRow, PoolRow, Row, SignalRow
 
 TOLERANCE = {"fp32": 2e-6, "fp64": 1e-13, "tf32": 1e-3, "bf16": 4e-3, "fp16": 1e-3}
+TOLERANCE |= {"c64": 2e-6, "u8": 0}
+ON_THE_HOSTS_CLOCK = ("tiny", "scipy_small")
 
 # Measured on an H100 80GB HBM3 with wgmma, and mma for float64. float32 takes four 16-bit products.
 PEAK_FLOPS = {"fp32": 890e12 / 4, "fp64": 65e12, "tf32": 478e12, "bf16": 890e12, "fp16": 890e12}
 PEAK_BYTES = 2.97e12
 
 
-def floor_seconds(row: Row | PoolRow) -> float:
-    return max(row.flops / PEAK_FLOPS[row.precision], row.bytes / PEAK_BYTES)
+def floor_seconds(row: AnyRow) -> float:
+    return max(row.flops / PEAK_FLOPS.get(row.precision, math.inf), row.bytes / PEAK_BYTES)
 
 
-def seconds(row: Row | PoolRow, work: Callable[[], object]) -> float:
+def seconds(row: AnyRow, work: Callable[[], object]) -> float:
     work()
-    return host_seconds(work) if row.family == "tiny" else device_seconds(work)
+    return host_seconds(work) if row.family in ON_THE_HOSTS_CLOCK else device_seconds(work)
 
 
 def device_seconds(work: Callable[[], object], repeats: int = 11) -> float:
@@ -115,9 +117,12 @@ def _convolved(row: Row, *arrays: Any) -> Any:
     return _unpadded(row, x) if row.direction == "grad_input" else result
 
 
-def error(row: Row | PoolRow, result: Any, wanted: Any) -> float:
+def error(row: AnyRow, result: Any, wanted: Any) -> float:
     """The relative L2 error: of the worst sample, or of the whole weight gradient."""
-    samples = 1 if row.direction == "grad_weight" else len(wanted)
-    wrong, right = (a.reshape(samples, -1) for a in (result.astype("f8") - wanted, wanted))
+    samples = 1 if row.direction == "grad_weight" or isinstance(row, SignalRow) else len(wanted)
+    result, wanted = (
+        a.astype("c16" if a.dtype.kind == "c" else "f8", copy=False) for a in (result, wanted)
+    )
+    wrong, right = (abs(a).reshape(samples, -1) for a in (result - wanted, wanted))
     squares = [(w * w).sum() / (r * r).sum() for w, r in zip(wrong, right, strict=True)]
     return float(cp.stack(squares).max()) ** 0.5

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import itertools
 import math
+import operator
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ import cupyconv as cc
 
 HERE = Path(__file__).parent
 DTYPES = {"fp32": "f4", "fp64": "f8", "tf32": "f4", "bf16": ml_dtypes.bfloat16, "fp16": "f2"}
+SIGNAL_DTYPES = {"fp32": "f4", "fp64": "f8", "c64": "c8", "u8": "u1"}
 LAYOUTS = ("first", "last")
 PASSES = ("forward", "grad_input", "grad_weight", "both")  # "both" is pooling and its gradient
 
@@ -111,6 +113,47 @@ class PoolRow(NamedTuple):
         return both[:1] if self.direction == "forward" else both
 
 
+class SignalRow(NamedTuple):
+    family: str
+    case: str
+    precision: str
+    layout: str
+    direction: str
+    x_shape: tuple[int, ...]
+    taps: tuple[int, ...]
+    call: str  # a SciPy function; if empty, a "same" convolution by any means
+    axis: int | None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return (
+            {"mode": "same"} if not self.call else {} if self.axis is None else {"axis": self.axis}
+        )
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.x_shape) * math.prod(self.taps)
+
+    @property
+    def bytes(self) -> int:
+        return 2 * math.prod(self.x_shape) * np.dtype(SIGNAL_DTYPES[self.precision]).itemsize
+
+    def arrays(self) -> tuple[Any, ...]:
+        """A random array and filter of the row's type. For ndimage, bytes meet float64 weights."""
+        random, dtype = cp.random.default_rng(0), SIGNAL_DTYPES[self.precision]
+        if dtype != "u1":
+            parts = (random.standard_normal((2, *shape)) for shape in (self.x_shape, self.taps))
+            return tuple((re + 1j * im if dtype == "c8" else re).astype(dtype) for re, im in parts)
+        x, w = ((256 * random.random(shape)).astype(dtype) for shape in (self.x_shape, self.taps))
+        return x, w / w.sum() if self.call.startswith("ndimage") else w
+
+    def calls(self, x: Any, w: Any) -> list[tuple[Any, ...]]:
+        return [(operator.attrgetter(self.call or "signal.convolve")(cc), x, w)]
+
+
+AnyRow = Row | PoolRow | SignalRow
+
+
 def random_arrays(row: Row | PoolRow, *shapes: tuple[int, ...]) -> tuple[Any, ...]:
     """A channels-last array keeps its channels-first shape."""
     random, last = cp.random.default_rng(0), row.layout == "last"
@@ -125,7 +168,7 @@ def random_arrays(row: Row | PoolRow, *shapes: tuple[int, ...]) -> tuple[Any, ..
 
 def rows(
     names: Sequence[str], precisions: Sequence[str], layouts: Sequence[str], passes: Sequence[str]
-) -> Iterator[Row | PoolRow]:
+) -> Iterator[AnyRow]:
     """The rows of the named families and cases; of all if none is named."""
     families = tomllib.loads((HERE / "workloads.toml").read_text())
     known = {*families, *itertools.chain(*families.values())}
@@ -136,12 +179,19 @@ def rows(
             if names and not {family, case} & set(names):
                 continue
             stride, padding, dilation, window = (
-                tuple(np.broadcast_to(spec.get(name, default), len(spec["x"]) - 2).tolist())
+                tuple(np.broadcast_to(spec.get(name, default), len(spec["x"][2:])).tolist())
                 for name, default in (("stride", 1), ("padding", 0), ("dilation", 1), ("window", 1))
             )
             for *kind, direction in itertools.product(precisions, layouts, passes):
                 head = family, case, *kind, direction, tuple(spec["x"])
-                if "window" in spec and direction in ("forward", "both"):
+                if "taps" in spec:
+                    if kind[0] in SIGNAL_DTYPES and (kind[1], direction) == ("first", "forward"):
+                        yield SignalRow(
+                            *head, tuple(spec["taps"]), spec.get("call", ""), spec.get("axis")
+                        )
+                elif kind[0] not in DTYPES:
+                    continue
+                elif "window" in spec and direction in ("forward", "both"):
                     yield PoolRow(*head, window, stride, padding, spec["mode"])
                 elif "w" in spec and direction != "both":
                     yield Row(
@@ -149,7 +199,7 @@ def rows(
                     )
 
 
-def stored_peer(row: Row | PoolRow) -> tuple[str, float] | None:
+def stored_peer(row: AnyRow) -> tuple[str, float] | None:
     """The row's fastest peer in peer_times.csv, and its seconds. float16 borrows bfloat16's."""
     key = [row.family, row.case, row.precision.replace("fp16", "bf16"), row.layout, row.direction]
     with (HERE / "peer_times.csv").open() as file:

@@ -67,7 +67,9 @@ def test_kernels_compile_and_fit(arch, dtype, precision):
     candidates = [
         planned("conv_grad_input", y, w, x, algo="gemm", **options),
         planned("conv_grad_weight", x, y, w, algo="gemm", **options),
-        planned("conv", x, w, algo="direct", **options),
+        planned("conv", (1, 2, 9, 9, 9), (2, 2, 3, 3, 3), algo="direct", **options),
+        planned("conv", (2, 3, 40, 40, 40), (16, 3, 3, 3, 3), algo="direct", **options),
+        planned("conv_grad_weight", x, (2, 32, 20, 20, 20), (32, 1, 3, 3, 3), groups=32, **options),
     ]
     if precision == "full" and dtype in ("f4", BFLOAT16):
         pooled = (2, 32, 20, 20, 1)

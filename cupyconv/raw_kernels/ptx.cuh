@@ -79,7 +79,9 @@ DEVICE void load_if(bool present, long long address, unsigned* to, unsigned long
 #undef LOAD_IF
 
 DEVICE void load_unit(const void* from, unsigned* to) {
-  asm volatile("ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from));
+  asm volatile("ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "l"(from));
 }
 
 // Stores BYTES bytes from whole words, if `present`.

@@ -64,8 +64,12 @@ struct BandRow {
 
   DEVICE explicit BandRow(u32 row)
       : exists(row < FILTERS * TILE),
-        filter(!exists ? 0 : FILTERS_INNER ? row % FILTERS : row / TILE),
-        output(!exists ? 0 : FILTERS_INNER ? row / FILTERS : row % TILE) {}
+        filter(!exists         ? 0
+               : FILTERS_INNER ? row % FILTERS
+                               : row / TILE),
+        output(!exists         ? 0
+               : FILTERS_INNER ? row / FILTERS
+                               : row % TILE) {}
 
   template <class Mover>
   DEVICE int address(const Mover& mover, int group) const {

@@ -9,7 +9,17 @@ import numpy as np
 
 from cupyconv.candidate import Card
 from cupyconv.lowering import Correlation
-from cupyconv.raw_kernels.direct.patch import BANKS, CHANNEL, DEPTH, HEIGHT, SAMPLE, UNIT, WIDTH, Layout, Operand
+from cupyconv.raw_kernels.direct.patch import (
+    BANKS,
+    CHANNEL,
+    DEPTH,
+    HEIGHT,
+    SAMPLE,
+    UNIT,
+    WIDTH,
+    Layout,
+    Operand,
+)
 from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, balanced, triples, up_to
 from cupyconv.raw_kernels.direct.tiling import Method
 from cupyconv.raw_kernels.formats import format_for
@@ -42,7 +52,10 @@ class Band(Method):
 
     def hold(self) -> None:
         c = self.c
-        for operand, cell in ((self.x, c.dtype), (self.y, c.dtype if c.weight_gradient else self.stored)):
+        for operand, cell in (
+            (self.x, c.dtype),
+            (self.y, c.dtype if c.weight_gradient else self.stored),
+        ):
             operand.hold(cell, keeps_order=operand.fastest == CHANNEL and operand.aligned > 1)
         self.format, self.pair = format_for(c, self.card), 2 if c.dtype.itemsize == 2 else 1
         self.word_bytes = self.pair * c.dtype.itemsize
@@ -67,7 +80,9 @@ class Band(Method):
         fills = np.ceil(cuts.filters * outputs / 16) == cuts.row_tiles
         cuts = cuts.where(whole_words & fills & ((cuts.tile == self.up) | ~along).all(0))
 
-        cuts.slides = np.where(cuts.axis == NO_AXIS, 1, balanced(spans, most_slides)[cuts.axis.astype(int)])
+        cuts.slides = np.where(
+            cuts.axis == NO_AXIS, 1, balanced(spans, most_slides)[cuts.axis.astype(int)]
+        )
         cuts.slide_step = np.where(cuts.axis == NO_AXIS, 1, steps[cuts.axis.astype(int)])
         gaps, width = self._gaps(cuts), self.entry_width
         firsts = np.ceil(self.phase / self.up)
@@ -77,7 +92,9 @@ class Band(Method):
         cuts.window = np.maximum(cuts.entries, 0).prod(0)
         # Whole slides may reach past the window.
         cuts.taps = self.taps + self.along(cuts) * (cuts.entries * gaps - spans) / self.dilation
-        return cuts.where((cuts.window > 0) & ((cuts.slides > cuts.slide_step) | (cuts.axis == NO_AXIS)))
+        return cuts.where(
+            (cuts.window > 0) & ((cuts.slides > cuts.slide_step) | (cuts.axis == NO_AXIS))
+        )
 
     def along(self, cuts: Cuts) -> Any:
         """For each of the three axes, whether the band slides along it."""
@@ -101,7 +118,9 @@ class Band(Method):
         """Of an output and channel, if a warp takes `steps` steps for eight tiles."""
         busy = (cuts.step_cycles**3 + (4 * cuts.wavefronts) ** 3) ** (1 / 3)
         blocks = np.ceil(self.c.filters / cuts.filters)
-        price: Many = busy * steps * blocks * self.overhang(cuts.tile * cuts.run) / cuts.tile.prod(0)
+        price: Many = (
+            busy * steps * blocks * self.overhang(cuts.tile * cuts.run) / cuts.tile.prod(0)
+        )
         return price
 
     def spread(self, cut: Cuts, lane_bits: int) -> Spread:
@@ -115,7 +134,9 @@ class Band(Method):
         apart = self._steps(cut)[2] * self.x.cell.itemsize * (self.x.inner == WIDTH)
         near = [b for b in bits[:lane_bits] if b[0] == 3 and 2 * b[1] * apart <= UNIT * BANKS]
         # Tiles that are a run apart tend to fall in the same banks.
-        later = sorted(bits[len(near) :], key=lambda b: 2 * (b[0] == cut.axis + 1 > 0) + (b[0] == 3))
+        later = sorted(
+            bits[len(near) :], key=lambda b: 2 * (b[0] == cut.axis + 1 > 0) + (b[0] == 3)
+        )
         lanes = (near + later)[:lane_bits]
         rest, warps, wanted = [], [], cut.tile_warps
         for digit in reversed([bit for bit in bits if bit not in lanes] + odd):
@@ -140,7 +161,12 @@ class Band(Method):
         channels = cut.channels // self.entry_channels
         channel, *along = _digits(entries, channels, cut.entries, self.x.inner == CHANNEL)
         gaps = self._gaps(cut).astype(int).ravel()
-        return [0, 0, channel * self.entry_channels, *(i * g for i, g in zip(along, gaps, strict=True))]
+        return [
+            0,
+            0,
+            channel * self.entry_channels,
+            *(i * g for i, g in zip(along, gaps, strict=True)),
+        ]
 
     def row_cells(self, cut: Cuts, rows: Any) -> list[Any]:
         return [0, 0, *_digits(rows, cut.filters, cut.tile, self.y.inner == CHANNEL)]
@@ -186,7 +212,11 @@ class Band(Method):
 
     def describe(self, cut: Cuts) -> str:
         tile = "x".join(map(str, cut.tile))
-        how = f"banded product on tiles of {tile}" if tile != "1x1x1" else "taps folded into a product"
+        how = (
+            f"banded product on tiles of {tile}"
+            if tile != "1x1x1"
+            else "taps folded into a product"
+        )
         sliding = ", sliding" * (cut.axis != NO_AXIS)
         return f"{how}{sliding}, in {self.format.label}; {self.explain(cut)}"
 
@@ -217,7 +247,11 @@ def _skewed(operand: Operand, cells: list[int], width: int, parts: list[Any]) ->
         return operand.layout(cells, periods, lambda d, units: skews.get(d, 0))
 
     for d in (WIDTH, HEIGHT, DEPTH, SAMPLE, CHANNEL):
-        if d not in (operand.inner, operand.fastest) and np.ndim(accessed[d]) and np.ptp(accessed[d], -1).any():
+        if (
+            d not in (operand.inner, operand.fastest)
+            and np.ndim(accessed[d])
+            and np.ptp(accessed[d], -1).any()
+        ):
             skews[d] = np.arange(BANKS)[:, None, None]
             layout = laid_out()
             wavefronts = _wavefronts(layout.offset(accessed), operand.cell.itemsize)

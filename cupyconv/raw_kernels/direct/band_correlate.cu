@@ -53,7 +53,8 @@ DEVICE void take_steps(const Params& p, WarpSums& sums, Fragments (&ahead)[AHEAD
           }
 #pragma unroll
           for (int i = 0; i < ROW_TILES; ++i)
-            Format::multiply(sums.fresh + (i * COLUMN_TILES + j) * 4, ahead[n % AHEAD].words[i], planes[plane]);
+            Format::multiply(sums.fresh + (i * COLUMN_TILES + j) * 4, ahead[n % AHEAD].words[i],
+                             planes[plane]);
         }
       ahead[n % AHEAD].load(band, n + AHEAD < TURN ? n + AHEAD : TURN + n % AHEAD);
       if ((n + 1) % CHAIN_SLIDES == 0 || n == TURN - 1) sums.end_step();
@@ -65,7 +66,8 @@ DEVICE void take_steps(const Params& p, WarpSums& sums, Fragments (&ahead)[AHEAD
 // stores them in pairs where those are neighbours.
 enum Pairs { NO_PAIRS, ROW_PAIRS, TILE_PAIRS };
 
-DEVICE void spill(const Params& p, const WarpSums& sums, const OutputMover& output, int group, int corner) {
+DEVICE void spill(const Params& p, const WarpSums& sums, const OutputMover& output, int group,
+                  int corner) {
   int lane = threadIdx.x % 32, right = p.tiles.lane[1].output;
   corner += p.tiles.lane[lane % 4 * 2].output;
 #pragma unroll
@@ -78,7 +80,8 @@ DEVICE void spill(const Params& p, const WarpSums& sums, const OutputMover& outp
       int i = (half / 2 * COLUMN_TILES + j / 2) * 4 + half % 2 * 2 + j % 2;
       constexpr int N = PAIRS == NO_PAIRS ? 1 : 2;
       Pack<OutputCell, N> cells;
-      for (int k = 0; k < N; ++k) cells.at[k] = convert<OutputCell>(sums[i + k * (PAIRS == ROW_PAIRS ? 2 : 1)]);
+      for (int k = 0; k < N; ++k)
+        cells.at[k] = convert<OutputCell>(sums[i + k * (PAIRS == ROW_PAIRS ? 2 : 1)]);
       store_shared(opaque(place + j % 2 * right) + p.tiles.column[j / 2].output, cells);
     }
   }
@@ -134,7 +137,8 @@ DEVICE void repair(const Block& block, const X* x, const W* w, const Bias* bias)
     if (rest > 0) break;
     auto& sum = shared_at<OutputCell>(output.address(in[0], in[1], in[2], in[3], in[4], in[5]));
     if (inside && !isfinite(convert<Sum>(sum)))
-      sum = convert<OutputCell>(plain_sum(block, x, w, at) + block.bias_of(bias, in[GROUP], in[CHANNEL]));
+      sum = convert<OutputCell>(plain_sum(block, x, w, at) +
+                                block.bias_of(bias, in[GROUP], in[CHANNEL]));
   }
   __syncthreads();
 }
@@ -159,7 +163,8 @@ KERNEL(band_correlate, THREAD_BOUND, 1) {
   WarpSums sums;
 #pragma unroll
   for (int half = 0; half < 2 * ROW_TILES; ++half) {
-    Value start = block.bias_of(bias, group, BandRow(half / 2 * 16 + lane / 4 * 2 + half % 2).filter);
+    Value start =
+        block.bias_of(bias, group, BandRow(half / 2 * 16 + lane / 4 * 2 + half % 2).filter);
 #pragma unroll
     for (int j = 0; j < 2 * COLUMN_TILES; ++j)
       sums.start((half / 2 * COLUMN_TILES + j / 2) * 4 + half % 2 * 2 + j % 2, start);

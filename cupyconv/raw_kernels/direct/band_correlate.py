@@ -11,7 +11,17 @@ from cupyconv.candidate import SCRATCH, Candidate, Launch
 from cupyconv.lowering import View, no_bias
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.direct import cost
-from cupyconv.raw_kernels.direct.band import CHAIN, CONFLICTS, LANES, MOST_PLANES, MOST_WARPS, NO_AXIS, STEP, Band, Spread
+from cupyconv.raw_kernels.direct.band import (
+    CHAIN,
+    CONFLICTS,
+    LANES,
+    MOST_PLANES,
+    MOST_WARPS,
+    NO_AXIS,
+    STEP,
+    Band,
+    Spread,
+)
 from cupyconv.raw_kernels.direct.patch import CHANNEL, UNIT, WIDTH, small_divisor
 from cupyconv.raw_kernels.direct.search import Cuts, Many, balanced, kind_of
 from cupyconv.raw_kernels.direct.tiling import MOST_SCRATCH
@@ -42,9 +52,13 @@ class BandCorrelate(Band):
         self.fill_chunks(cuts, 4 * cuts.window, lambda size: 1.1 * size, share=0.85)
         cuts.steps = np.ceil(cuts.channels / self.entry_channels * cuts.window / STEP)
         slides = cuts.steps * cuts.slides * np.ceil(c.channels / cuts.channels)
-        cuts.band_bytes = c.groups * np.ceil(c.filters / cuts.filters) * slides * self._slide_bytes(cuts)
+        cuts.band_bytes = (
+            c.groups * np.ceil(c.filters / cuts.filters) * slides * self._slide_bytes(cuts)
+        )
         room = min(c.workspace_limit - sum(self.route.scratch), MOST_SCRATCH)
-        short = np.where(cuts.two_levels, slides <= CHAIN * MOST_CHAINS, slides <= 2 * self.format.retire_steps)
+        short = np.where(
+            cuts.two_levels, slides <= CHAIN * MOST_CHAINS, slides <= 2 * self.format.retire_steps
+        )
         return self.fits(cuts.where(short & (cuts.band_bytes + self._copy_bytes(cuts) <= room)))
 
     def _tiles(self) -> Cuts:
@@ -61,7 +75,11 @@ class BandCorrelate(Band):
 
         words = c.channels / self.entry_channels * cuts.window
         steps = np.ceil(words / STEP) * (1 + 0.02 * (c.channels > 1))  # chunks may end within one
-        long = steps * cuts.slides > CHAIN if fmt.short_chains else c.terms > STEP * self.pair * fmt.retire_steps
+        long = (
+            steps * cuts.slides > CHAIN
+            if fmt.short_chains
+            else c.terms > STEP * self.pair * fmt.retire_steps
+        )
         cuts.two_levels = np.ones(len(cuts)) * long
         loads, sliding = cuts.row_tiles * fmt.planes, cuts.axis != NO_AXIS
         cuts.ahead = np.where(sliding, balanced(cuts.slides, np.maximum(4 // loads, 2)), 2)
@@ -70,7 +88,9 @@ class BandCorrelate(Band):
         sums = cuts.row_tiles * cuts.column_tiles * fmt.sum_bytes * (1 + cuts.two_levels)
         cuts.registers = cost.register_limit(sums + 4 * loads * cuts.ahead + held + 28)
         mma = cuts.row_tiles * cuts.column_tiles * cuts.slides
-        cuts.step_cycles = self.step_cycles(mma, 2 * planes, loads * cuts.slides + 6, cuts.two_levels)
+        cuts.step_cycles = self.step_cycles(
+            mma, 2 * planes, loads * cuts.slides + 6, cuts.two_levels
+        )
         cuts.wavefronts = CONFLICTS * planes * self.word_bytes / 2 + 4 * loads * cuts.slides + 1
         cuts.cycles = cuts.step_cycles * steps / c.channels * 4 / cuts.column_tiles
 
@@ -95,11 +115,17 @@ class BandCorrelate(Band):
     def work(self, cuts: Cuts) -> cost.Work:
         steps: Many = cuts.steps * np.ceil(self.c.channels / cuts.channels)
         sums = 4 * cuts.row_tiles * cuts.column_tiles
-        instructions = 2 * sums + 60 * cuts.row_tiles + 40 * np.ceil(STEP * cuts.steps / cuts.threads)
+        instructions = (
+            2 * sums + 60 * cuts.row_tiles + 40 * np.ceil(STEP * cuts.steps / cuts.threads)
+        )
         packing = finish.LAUNCH_SECONDS + 2 * cuts.band_bytes / finish.BYTES_PER_SECOND
         wavefronts = steps * cuts.wavefronts + sums * max(self.y.cell.itemsize / 4, 0.7)
-        work = self.correlation_work(cuts, steps * cuts.step_cycles, wavefronts, instructions, packing)
-        return work._replace(band_sectors=steps * cuts.slides * cuts.groups * self._slide_bytes(cuts) / 32)
+        work = self.correlation_work(
+            cuts, steps * cuts.step_cycles, wavefronts, instructions, packing
+        )
+        return work._replace(
+            band_sectors=steps * cuts.slides * cuts.groups * self._slide_bytes(cuts) / 32
+        )
 
     def candidate(self, cut: Cuts, seconds: float) -> Candidate:
         c, spread = self.c, self.spread(cut, 3)
@@ -124,7 +150,9 @@ class BandCorrelate(Band):
             "CHAIN_SLIDES": int(balanced(turn, CHAIN)),
             "CHAIN": cut.two_levels * max(CHAIN // turn, 1),
         }
-        launches, scratch = self.launches(cut, (x, y), shared, constants | own, params, (dense, taps))
+        launches, scratch = self.launches(
+            cut, (x, y), shared, constants | own, params, (dense, taps)
+        )
         launches = (self._packing(cut, dense, constants), *launches)
         scratch = (*scratch, cut.band_bytes + int(self._copy_bytes(cut)))
         return Candidate("direct", self.describe(cut), seconds, launches, scratch)
@@ -150,4 +178,6 @@ class BandCorrelate(Band):
         blocks = ceil_div(max(32 * fragments, copied), PACK_THREADS)
         arrays = (no_bias(c.dtype), c.w, no_bias(c.dtype), dense)
         constants = constants | {"THREADS": PACK_THREADS}
-        return parameters.launch(PACK_SOURCE, self.card, c, arrays, constants, params, blocks, PACK_THREADS)
+        return parameters.launch(
+            PACK_SOURCE, self.card, c, arrays, constants, params, blocks, PACK_THREADS
+        )

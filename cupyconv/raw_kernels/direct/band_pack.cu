@@ -33,7 +33,8 @@ KERNEL(band_pack, THREADS) {
   Index index = Index(blockIdx.x) * THREADS + int(threadIdx.x);
   if (index < p.copied) {
     Index group = index / TAPS, channel = take(group, p.channels), filter = take(group, p.filters);
-    y[p.dense + index] = convert<Y>(load(w + p.w.at(filter, group, channel, Tap(index % TAPS)), index < p.weights));
+    y[p.dense + index] =
+        convert<Y>(load(w + p.w.at(filter, group, channel, Tap(index % TAPS)), index < p.weights));
   }
   int lane = index % 32;
   Index fragment = index / 32, group = fragment / (ROW_TILES * SLIDES);
@@ -46,7 +47,8 @@ KERNEL(band_pack, THREADS) {
   Word words[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    words[i] = band_at(p, w, group, filter, channel, BandRow(row + i % 2), Entry(entry + i / 2 * 4, p.chunk), slide);
+    words[i] = band_at(p, w, group, filter, channel, BandRow(row + i % 2),
+                       Entry(entry + i / 2 * 4, p.chunk), slide);
   u32 planes[Format::PLANES][4];
   encode<true, true>(words, planes);
 #pragma unroll

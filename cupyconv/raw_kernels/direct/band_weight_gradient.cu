@@ -15,7 +15,8 @@ struct Params {
   Count steps, pitch;                    // in a patch; and of the final sums' rows, in elements
 };
 
-constexpr int PLANES = (RUN - 1) * SLIDE_STEP + SLIDES, SUMS = ROW_TILES * SLIDES * COLUMN_TILES * 4;
+constexpr int PLANES = (RUN - 1) * SLIDE_STEP + SLIDES,
+              SUMS = ROW_TILES * SLIDES * COLUMN_TILES * 4;
 using WarpSums = Sums<Sum, SUMS>;
 
 // Where this lane's first cells are.
@@ -36,7 +37,7 @@ DEVICE Word gather(const Params& p, int corner, int step, int word, int column) 
 }
 
 DEVICE void take_steps(const Params& p, WarpSums& sums, const Corners& at) {
-#pragma unroll(SUMS * RUN > 64 ? 1 : 2)
+#pragma unroll(SUMS* RUN > 64 ? 1 : 2)
   for (int step = 0; step < p.steps; ++step) {
     u32 dy[RUN][ROW_TILES][Format::PLANES][4];
 #pragma unroll
@@ -48,7 +49,8 @@ DEVICE void take_steps(const Params& p, WarpSums& sums, const Corners& at) {
           Word words[4];
 #pragma unroll
           for (int k = 0; k < 4; ++k)
-            words[k] = gather<&Offsets::output, WHOLE_DY>(p, at.rows[2 * i + k % 2], step, k / 2, newest);
+            words[k] =
+                gather<&Offsets::output, WHOLE_DY>(p, at.rows[2 * i + k % 2], step, k / 2, newest);
           encode<true, false>(words, dy[newest][i]);
         }
 #pragma unroll
@@ -63,7 +65,8 @@ DEVICE void take_steps(const Params& p, WarpSums& sums, const Corners& at) {
           if (slide >= 0 && slide < SLIDES)
 #pragma unroll
             for (int i = 0; i < ROW_TILES; ++i)
-              Format::multiply(sums.fresh + ((i * SLIDES + slide) * COLUMN_TILES + c) * 4, dy[j][i], windows);
+              Format::multiply(sums.fresh + ((i * SLIDES + slide) * COLUMN_TILES + c) * 4, dy[j][i],
+                               windows);
         }
       }
     }
@@ -94,7 +97,8 @@ DEVICE Sum diagonal(const Params& p, const Sum* band, int filter, int channel, T
     u32 z = Depth::cell(o.z, tap.z), y = Height::cell(o.y, tap.y), x = Width::cell(o.x, tap.x);
     int point = WindowPoint(Depths::entry(z), Heights::entry(y), Widths::entry(x)).index();
     int entry = CHANNELS_INNER ? point * p.tiling.chunk.value + channel : channel * WINDOW + point;
-    int slide = (SLIDE_AXIS == 0 ? z : y) % SLIDES, row = FILTERS_INNER ? i * FILTERS + filter : filter * TILE + i;
+    int slide = (SLIDE_AXIS == 0 ? z : y) % SLIDES,
+        row = FILTERS_INNER ? i * FILTERS + filter : filter * TILE + i;
     sum += band[row * p.pitch + slide * p.entry_warps.value * COLUMN_TILES * 8 + entry];
   }
   return sum;
@@ -109,7 +113,8 @@ KERNEL(band_weight_gradient, THREAD_BOUND, 1) {
   Corners at;
 #pragma unroll
   for (int i = 0; i < 2 * ROW_TILES; ++i)
-    at.rows[i] = opaque(BandRow(i * 8 + lane / 4).address(block.output, group) + warp.output + tile.output);
+    at.rows[i] =
+        opaque(BandRow(i * 8 + lane / 4).address(block.output, group) + warp.output + tile.output);
 #pragma unroll
   for (int c = 0; c < COLUMN_TILES; ++c) {
     Entry entry(first_entry + c * 8 + lane / 4, t.chunk.value);
@@ -131,10 +136,12 @@ KERNEL(band_weight_gradient, THREAD_BOUND, 1) {
 
   Sum* bands = &shared_at<Sum>(block.base);  // one for each group and tile warp
   int pitch = p.pitch, band_pitch = 16 * ROW_TILES * pitch, tile_warps = p.tile_warps.value;
-  Sum* corner = bands + (group * tile_warps + tile_warp) * band_pitch + lane / 4 * pitch + first_entry + lane % 4 * 2;
+  Sum* corner = bands + (group * tile_warps + tile_warp) * band_pitch + lane / 4 * pitch +
+                first_entry + lane % 4 * 2;
 #pragma unroll
   for (int i = 0; i < SUMS; ++i) {
-    int row = i / (4 * COLUMN_TILES * SLIDES) * 16 + i % 4 / 2 * 8, slide = i / (4 * COLUMN_TILES) % SLIDES;
+    int row = i / (4 * COLUMN_TILES * SLIDES) * 16 + i % 4 / 2 * 8,
+        slide = i / (4 * COLUMN_TILES) % SLIDES;
     int entry = (slide * p.entry_warps.value * COLUMN_TILES + i / 4 % COLUMN_TILES) * 8 + i % 2;
     corner[row * pitch + entry] = sums[i];
   }

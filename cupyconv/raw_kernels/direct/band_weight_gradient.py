@@ -8,7 +8,16 @@ import numpy as np
 
 from cupyconv.candidate import Candidate
 from cupyconv.raw_kernels.direct import cost
-from cupyconv.raw_kernels.direct.band import CHAIN, CONFLICTS, LANES, MOST_PLANES, MOST_WARPS, NO_AXIS, STEP, Band
+from cupyconv.raw_kernels.direct.band import (
+    CHAIN,
+    CONFLICTS,
+    LANES,
+    MOST_PLANES,
+    MOST_WARPS,
+    NO_AXIS,
+    STEP,
+    Band,
+)
 from cupyconv.raw_kernels.direct.patch import WIDTH, small_divisor
 from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, up_to
 
@@ -28,7 +37,9 @@ class BandWeightGradient(Band):
         steps = cuts.counts.prod(0)[:, None] / (lanes * run * warps.tile_warps)
         count = cuts.entry_warps[:, None] * (warps.tile_warps * warps.groups)
         useful = (steps % 1 == 0) & (steps * run >= 2) & (steps <= MOST_STEPS)
-        cuts = cuts.paired(warps, useful & (count >= 3) & (count <= np.maximum(warps.groups, MOST_WARPS / 2)))
+        cuts = cuts.paired(
+            warps, useful & (count >= 3) & (count <= np.maximum(warps.groups, MOST_WARPS / 2))
+        )
         cuts.threads = 32 * cuts.entry_warps * cuts.tile_warps * cuts.groups
         cuts.steps = cuts.counts.prod(0) / (lanes * cuts.run.prod(0) * cuts.tile_warps)
         x, y, tables = self.rough_bytes(cuts)
@@ -53,14 +64,27 @@ class BandWeightGradient(Band):
         self._weigh(cuts, cuts.column_tiles)
 
         sliding, run = cuts.axis != NO_AXIS, cuts.run.prod(0)
-        sums = cuts.row_tiles * cuts.slides * cuts.column_tiles * fmt.sum_bytes * (1 + fmt.short_chains)
-        held = fmt.planes * (4 * cuts.row_tiles * np.minimum(run, np.ceil(cuts.slides / cuts.slide_step) + sliding) + 8)
+        sums = (
+            cuts.row_tiles
+            * cuts.slides
+            * cuts.column_tiles
+            * fmt.sum_bytes
+            * (1 + fmt.short_chains)
+        )
+        held = fmt.planes * (
+            4 * cuts.row_tiles * np.minimum(run, np.ceil(cuts.slides / cuts.slide_step) + sliding)
+            + 8
+        )
         corners = (2 * cuts.row_tiles + cuts.column_tiles) * (1 + 2 * self.pair * sliding)
         cuts.registers = cost.register_limit(sums + held + corners + 28)
-        steps = cuts.entry_warps * np.ceil(c.channels / cuts.channels) / (c.channels * run * self.pair)
+        steps = (
+            cuts.entry_warps * np.ceil(c.channels / cuts.channels) / (c.channels * run * self.pair)
+        )
         cuts.cycles = cuts.step_cycles * steps * 4
         # Each block loads its own dy, and its own x.
-        loads = c.filters / cuts.channels + np.ceil(c.filters / cuts.filters) * (self.stride.prod() + 1)
+        loads = c.filters / cuts.channels + np.ceil(c.filters / cuts.filters) * (
+            self.stride.prod() + 1
+        )
         cuts.price = self.price(cuts, steps) + loads / self.pair
         planes = (run - 1) * cuts.slide_step + cuts.slides
         cuts = cuts.where((cuts.registers < np.inf) & (planes <= MOST_PLANES))

@@ -75,8 +75,8 @@ struct Constant {
 // T is an element of the array, and Held one of shared memory. Runs of VECTOR elements along
 // FASTEST are aligned, and the patch is contiguous along INNER. USED has a bit for each dimension
 // that is not trivial.
-template <class T, class Held, bool EXTENDS, bool FILLS, int FASTEST, int INNER, int VECTOR, int USED,
-          int... PERIODS>
+template <class T, class Held, bool EXTENDS, bool FILLS, int FASTEST, int INNER, int VECTOR,
+          int USED, int... PERIODS>
 struct Mover {
   using Cell = Held;
   static constexpr int CONTIGUOUS = INNER;
@@ -144,7 +144,8 @@ struct Mover {
       column.global += i64(array);
       if (!column.present) return;
 #pragma unroll 1
-      for (; row + 3 * step < patch.rows; row += 4 * step) store_rows<N, 4>(column, row, step, scalars);
+      for (; row + 3 * step < patch.rows; row += 4 * step)
+        store_rows<N, 4>(column, row, step, scalars);
 #pragma unroll 1
       for (; row < patch.rows; row += step) store_rows<N, 1>(column, row, step, scalars);
     });
@@ -163,7 +164,7 @@ struct Mover {
     if (EXTEND && d >= DEPTH) cell = source_of(boundary, side.size, cell);
     place.present &= within(cell, side.size);
     place.global += Either<sizeof(Index) == 4, u32, i64>(cell) * side.stride;
-        place.shared += offset(d, i);
+    place.shared += offset(d, i);
   }
 
   // Calls `rows(cells, column, first row, step between rows)` for this thread's columns.
@@ -226,7 +227,7 @@ struct Mover {
     if constexpr (FASTEST == INNER) cells = load_shared<Pack<Held, N>>(shared);
     else
 #pragma unroll
-    for (int i = 0; i < N; ++i) cells.at[i] = load_shared<Held>(shared + offset(FASTEST, i));
+      for (int i = 0; i < N; ++i) cells.at[i] = load_shared<Held>(shared + offset(FASTEST, i));
     return cells;
   }
 

@@ -86,7 +86,8 @@ class Operand:
             columns=np.maximum(items / rows, threads),
             items=items,
             handled=total * (not plain) + items * (not copies),
-            wavefronts=np.maximum(total * self.cell.itemsize / 4, items if contiguous else total) / 32,
+            wavefronts=np.maximum(total * self.cell.itemsize / 4, items if contiguous else total)
+            / 32,
             sectors=runs * np.ceil(run * spacing / SECTOR),
             runs=runs,
             waits=np.ceil(items / threads / np.minimum(rows, 7)) * (not copies),
@@ -111,7 +112,11 @@ class Operand:
         """`skew_of(dimension, units in a period)` gives the units to add after each period."""
         periods, pitches, skews = list(periods), [self.cell.itemsize] * 6, [0] * 6
         size, planes = self._inner_bytes(cells[self.inner]), [HEIGHT, DEPTH, SAMPLE]
-        order = [WIDTH, *planes, CHANNEL, GROUP] if self.inner == WIDTH else [CHANNEL, GROUP, WIDTH, *planes]
+        order = (
+            [WIDTH, *planes, CHANNEL, GROUP]
+            if self.inner == WIDTH
+            else [CHANNEL, GROUP, WIDTH, *planes]
+        )
         for d in order[order.index(self.inner) + 1 :]:
             if d == self.fastest:
                 # Lanes that move neighbouring vectors take the banks that the last axis leaves.
@@ -130,7 +135,10 @@ class Operand:
         """The last arguments of `Mover`."""
         used = sum(self.used[d] << d for d in DIMENSIONS)
         return ",".join(
-            map(str, (self.fastest, self.inner, self.vector_for(layout.cells), used, *layout.periods))
+            map(
+                str,
+                (self.fastest, self.inner, self.vector_for(layout.cells), used, *layout.periods),
+            )
         )
 
     def parameters(

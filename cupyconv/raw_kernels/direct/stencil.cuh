@@ -25,7 +25,8 @@ struct Row {
 #pragma unroll
     for (int x = 0; x < VECTORS * VECTOR; x += VECTOR)
       if (needed(x)) {
-        auto cells = load_shared<Pack<typename Mover::Cell, VECTOR>>(address + mover.offset(WIDTH, x));
+        auto cells =
+            load_shared<Pack<typename Mover::Cell, VECTOR>>(address + mover.offset(WIDTH, x));
 #pragma unroll
         for (int i = 0; i < VECTOR; ++i) at[x + i] = convert<Value>(cells.at[i]);
       }

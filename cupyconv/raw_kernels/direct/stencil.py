@@ -23,7 +23,15 @@ from cupyconv.raw_kernels.direct.patch import (
     Operand,
     small_divisor,
 )
-from cupyconv.raw_kernels.direct.search import Cuts, Many, balanced, kind_of, rounded_up, triples, up_to
+from cupyconv.raw_kernels.direct.search import (
+    Cuts,
+    Many,
+    balanced,
+    kind_of,
+    rounded_up,
+    triples,
+    up_to,
+)
 from cupyconv.raw_kernels.direct.tiling import Method
 from cupyconv.raw_kernels.parameters import Constants
 
@@ -185,7 +193,9 @@ class Stencil(Method):
 
     def skewed(self, size: Many, cuts: Cuts) -> Many:
         """A patch's bytes with a typical skew."""
-        total: Many = size + 2 * UNIT * cuts.counts[:3].prod(0) * (1 if self.across else cuts.groups)
+        total: Many = size + 2 * UNIT * cuts.counts[:3].prod(0) * (
+            1 if self.across else cuts.groups
+        )
         return total
 
     def constants(self, cut: Cuts, chain: int) -> Constants:
@@ -200,7 +210,9 @@ class Stencil(Method):
         if not self.across:
             return super().group_choices(most)
         unit = self.x.vector
-        return sorted({int(unit * balanced(self.c.groups / unit, n // unit or 1)) for n in (8, 16, 32, 64)})
+        return sorted(
+            {int(unit * balanced(self.c.groups / unit, n // unit or 1)) for n in (8, 16, 32, 64)}
+        )
 
     def filter_choices(self) -> list[int]:
         filters = self.c.filters

@@ -114,7 +114,8 @@ DEVICE void add_line(T* sums, const InputMover& input, int window, int weights) 
   };
   WindowRow<UNROLLED ? Width::TAPS : 1> rows[UNROLLED ? ROWS : 1];
 #pragma unroll
-  for (int i = 0; i < UNROLLED * ROWS; ++i) rows[i].load_needed(input, row_at(i / HEIGHTS, i % HEIGHTS));
+  for (int i = 0; i < UNROLLED * ROWS; ++i)
+    rows[i].load_needed(input, row_at(i / HEIGHTS, i % HEIGHTS));
   auto add = [&](int symmetry) {
 #pragma unroll
     for (int i = 0; i < TILE; ++i)
@@ -122,7 +123,8 @@ DEVICE void add_line(T* sums, const InputMover& input, int window, int weights) 
         Output o(i);
         Tap tap(LINE_AXIS == 0 ? t : 0, LINE_AXIS == 1 ? t : 0, LINE_AXIS == 2 ? t : 0);
         int z = Depth::cell(o.z, tap.z), y = Height::cell(o.y, tap.y), x = Width::cell(o.x, tap.x);
-        return UNROLLED ? rows[z * HEIGHTS + y].at[x] : convert<T>(load_shared<Cell>(row_at(z, y) + input.offset(WIDTH, x)));
+        return UNROLLED ? rows[z * HEIGHTS + y].at[x]
+                        : convert<T>(load_shared<Cell>(row_at(z, y) + input.offset(WIDTH, x)));
       });
   };
   int symmetry = symmetry_of(TAPS, weight);
@@ -145,8 +147,10 @@ DEVICE void add_chunk(T& sums, const Block& block, int window, int weights) {
 }
 
 // Puts a thread's sums into the patch of y, in the widest pieces that divide its rows.
-DEVICE void spill(const TileSums& sums, const Block& block, const Tile& tile, int group, int filter) {
-  constexpr int N = ACROSS_GROUPS ? 1 : smaller<int>(Width::TILE & -Width::TILE, 16 / sizeof(OutputCell));
+DEVICE void spill(const TileSums& sums, const Block& block, const Tile& tile, int group,
+                  int filter) {
+  constexpr int N =
+      ACROSS_GROUPS ? 1 : smaller<int>(Width::TILE & -Width::TILE, 16 / sizeof(OutputCell));
   const OutputMover& output = block.output;
 #pragma unroll
   for (int f = 0; f < FILTERS; ++f) {
@@ -157,7 +161,9 @@ DEVICE void spill(const TileSums& sums, const Block& block, const Tile& tile, in
       Pack<OutputCell, N> cells;
 #pragma unroll
       for (int j = 0; j < N; ++j) cells.at[j] = convert<OutputCell>(sums[f * TILE + i + j]);
-      store_shared(corner + output.offset(DEPTH, o.z) + output.offset(HEIGHT, o.y) + output.offset(WIDTH, o.x), cells);
+      store_shared(corner + output.offset(DEPTH, o.z) + output.offset(HEIGHT, o.y) +
+                       output.offset(WIDTH, o.x),
+                   cells);
     }
   }
 }

@@ -77,10 +77,19 @@ class StencilCorrelate(Stencil):
             * (1 + 6 * self._long_sum())
         )
         cuts.cycles = (
-            cuts.products * self.product_cycles + self.load_instructions * cuts.window_loads + loads + flushes + 8
+            cuts.products * self.product_cycles
+            + self.load_instructions * cuts.window_loads
+            + loads
+            + flushes
+            + 8
         )
         steps = c.taps / cuts.box.prod(0)
-        return self.promising(cuts, registers, self.load_wavefronts * cuts.window_loads + (4 if self.across else 2) * loads, steps)
+        return self.promising(
+            cuts,
+            registers,
+            self.load_wavefronts * cuts.window_loads + (4 if self.across else 2) * loads,
+            steps,
+        )
 
     def _weight_bytes(self) -> int:
         real = self.value.kind == "c" and self.c.w.dtype.kind != "c"
@@ -103,7 +112,9 @@ class StencilCorrelate(Stencil):
         sums = cuts.thread_filters * cuts.tile.prod(0)
         weights = np.ceil(cuts.groups * cuts.lanes * cuts.channels * c.taps / cuts.threads)
         weights *= np.ceil(c.channels / cuts.channels)
-        instructions = (2.5 if self.across else 0.8) * sums * self.words + weights * (PER_WEIGHT + 5 * cuts.thread_filters)
+        instructions = (2.5 if self.across else 0.8) * sums * self.words + weights * (
+            PER_WEIGHT + 5 * cuts.thread_filters
+        )
         wavefronts = c.channels * cuts.wavefronts * self.conflicts(cuts) + sums * self.words
         return self.correlation_work(cuts, c.channels * cuts.cycles, wavefronts, instructions)
 

@@ -29,7 +29,7 @@ DEVICE void add_tile(Sums<Value, SUMS>& sums, const Block& block, int window, in
                 block.output.offset(DEPTH, output.z) + block.output.offset(HEIGHT, output.y);
       Row<Width::TILE>& dy = rows[(f * TILE + output.index()) / Width::TILE];
       // The first taps are the first to meet it.
- dy.load(block.output, row, [&](int) { return tap.index() == 0; });
+      dy.load(block.output, row, [&](int) { return tap.index() == 0; });
 #pragma unroll
       for (int x = 0; x < Width::TILE; ++x) {
 #pragma unroll
@@ -80,7 +80,9 @@ KERNEL(stencil_weight_gradient, THREAD_BOUND, 1) {
   block.write_weights(y, p.scalars, [&](int group, int filter, int channel, Tap tap) {
     BoxNumber box(tap.z / Depth::BOX, tap.y / Height::BOX, tap.x / Width::BOX);
     BoxTap in_box(tap.z % Depth::BOX, tap.y % Height::BOX, tap.x % Width::BOX);
-    int lane = ((ACROSS_GROUPS ? 0 : group) * p.filter_lanes.value + filter / FILTERS) * t.chunk.value + channel;
+    int lane =
+        ((ACROSS_GROUPS ? 0 : group) * p.filter_lanes.value + filter / FILTERS) * t.chunk.value +
+        channel;
     int count = p.sharers.value / TEAM, step = ACROSS_GROUPS ? int(t.groups.value) : 1;
     int team = (lane * BOXES + box.index()) * count * step + (ACROSS_GROUPS ? group : 0);
     Value sum = {};

@@ -40,10 +40,15 @@ class StencilWeightGradient(Stencil):
         cuts.lanes = balanced(np.ceil(c.filters / cuts.thread_filters), cuts.lanes)
         cuts.filters = cuts.lanes * cuts.thread_filters
         owners, tiles = cuts.boxes * cuts.channels * cuts.lanes * cuts.groups, cuts.counts.prod(0)
-        cuts.sharers = team * balanced(np.ceil(tiles / team), np.floor(cuts.threads / owners / team))
+        cuts.sharers = team * balanced(
+            np.ceil(tiles / team), np.floor(cuts.threads / owners / team)
+        )
         cuts.threads, cuts.turns = whole_warps(owners * cuts.sharers), np.ceil(tiles / cuts.sharers)
         x, y, tables = self.rough_bytes(cuts)
-        cuts.shared = np.maximum(self.skewed(x, cuts) + self.skewed(y, cuts), self._final_bytes(cuts)) + tables
+        cuts.shared = (
+            np.maximum(self.skewed(x, cuts) + self.skewed(y, cuts), self._final_bytes(cuts))
+            + tables
+        )
         cuts = self.fits(cuts)
         terms = self.chain * (self.chain / 2 if self._two_levels() else 1)
         return self.split(cuts, terms / (cuts.turns * cuts.tile.prod(0)))
@@ -77,7 +82,12 @@ class StencilWeightGradient(Stencil):
         )
         loads = cuts.window_loads + cuts.thread_filters * tile / self.vector
         flushes = 1.5 * sums * self.words / np.maximum(cuts.chain, 1) * two_levels
-        cuts.cycles = cuts.products * self.product_cycles + self.load_instructions * loads + flushes + PER_TILE
+        cuts.cycles = (
+            cuts.products * self.product_cycles
+            + self.load_instructions * loads
+            + flushes
+            + PER_TILE
+        )
         return self.promising(cuts, registers, self.load_wavefronts * loads, cuts.boxes)
 
     def work(self, cuts: Cuts) -> cost.Work:

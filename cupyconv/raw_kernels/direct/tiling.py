@@ -92,14 +92,12 @@ class Method(abc.ABC):
             c.x,
             [c.batch, c.groups, c.channels, *inputs],
             [a.x_stride for a in c.axes],
-            
             used,
         )
         self.y = Operand(
             c.y,
             [c.batch, c.groups, c.filters, *outputs],
             [a.y_stride for a in c.axes],
-            
             used,
         )
 
@@ -128,7 +126,10 @@ class Method(abc.ABC):
         seconds = cost.seconds(self.card, work)
         possible = np.flatnonzero(work.blocks < 2**31)
         best = possible[np.argsort(seconds[possible], kind="stable")[:count]].tolist()
-        return [(seconds.item(i), functools.partial(self.candidate, cuts.one(i), seconds.item(i))) for i in best]
+        return [
+            (seconds.item(i), functools.partial(self.candidate, cuts.one(i), seconds.item(i)))
+            for i in best
+        ]
 
     def spans(self, outputs: Many, taps: Many) -> Many:
         """The cells of x, along each axis, that so many outputs and taps reach."""
@@ -169,7 +170,9 @@ class Method(abc.ABC):
         patches = np.ceil(needed / counts)
         multiple = np.broadcast_to(multiple, len(tiles))[chosen]
         for d, fewer in enumerate(np.ceil(needed / patches)):
-            counts[d] = np.where(counts.prod(0) / counts[d] * fewer % multiple == 0, fewer, counts[d])
+            counts[d] = np.where(
+                counts.prod(0) / counts[d] * fewer % multiple == 0, fewer, counts[d]
+            )
 
         counts[1:] *= tiles.run[:, chosen]
         outputs = counts[1:] * tiles.tile[:, chosen]
@@ -370,7 +373,9 @@ class Method(abc.ABC):
         head += [*parameters.view(filters), *tap_strides, *parameters.view(c.bias)]
         constants = constants | {
             "WEIGHT_GRADIENT": c.weight_gradient,
-            "OUTPUT_CELL_TYPE": parameters.c_type(self.y.cell) if c.weight_gradient or self.blends else "Y",
+            "OUTPUT_CELL_TYPE": parameters.c_type(self.y.cell)
+            if c.weight_gradient or self.blends
+            else "Y",
             "BLENDS": self.blends,
             "EXTENDED": c.extends,
             "FILLED": c.fill != 0,
