@@ -116,11 +116,15 @@ def test_bias_alpha_and_beta(device, method, dtype):
     wanted = cc.conv(x.astype("f8"), w, bias, **options)
     for beta, old in ((0.5, y), (0, np.full_like(y, np.nan))):
         out = device.put(old)
-        cc.conv(*map(device.put, (x, w, bias)), out=out, alpha=-2, beta=beta, algo="direct", **options)
+        cc.conv(
+            *map(device.put, (x, w, bias)), out=out, alpha=-2, beta=beta, algo="direct", **options
+        )
         assert_close(device.get(out), beta * y.astype("f8") - 2 * wanted)
 
 
-@pytest.mark.parametrize(("case", "dtype"), [("depthwise", "f2"), ("stem", "f4"), ("mirrored", "f4")])
+@pytest.mark.parametrize(
+    ("case", "dtype"), [("depthwise", "f2"), ("stem", "f4"), ("mirrored", "f4")]
+)
 @pytest.mark.parametrize("direction", PASSES[:2])
 def test_nan_and_infinity_reach_exactly_their_outputs(device, method, direction, case, dtype):
     x_shape, w_shape, options = CASES[case]
@@ -213,8 +217,15 @@ def test_every_plan_fits_its_card(arch):
         taps = rng.choice([1, 2, 3, 5, 11, 241], rank)
         stride, dilation = rng.choice([1, 1, 1, 1, 2, 3, 300], (2, rank))
         batch, groups, channels, filters = rng.choice([1, 1, 3, 32], 4).tolist()
-        x = (batch, groups * channels, *((outputs - 1) * stride + (taps - 1) * dilation + 1).tolist())
-        w, y = (groups * filters, channels, *taps.tolist()), (batch, groups * filters, *outputs.tolist())
+        x = (
+            batch,
+            groups * channels,
+            *((outputs - 1) * stride + (taps - 1) * dilation + 1).tolist(),
+        )
+        w, y = (
+            (groups * filters, channels, *taps.tolist()),
+            (batch, groups * filters, *outputs.tolist()),
+        )
         if max(map(math.prod, (x, y))) > 2**33:
             continue
         options = {"stride": stride, "dilation": dilation, "groups": groups, "algo": "direct"}
@@ -227,7 +238,11 @@ def test_every_plan_fits_its_card(arch):
 
 @pytest.mark.parametrize(
     ("x", "w", "groups"),
-    [((8, 96, 56, 56), (96, 1, 5, 5), 96), ((4, 3, 200, 300), (32, 3, 3, 3), 1), ((1, 1, 10**7), (1, 1, 21), 1)],
+    [
+        ((8, 96, 56, 56), (96, 1, 5, 5), 96),
+        ((4, 3, 200, 300), (32, 3, 3, 3), 1),
+        ((1, 1, 10**7), (1, 1, 21), 1),
+    ],
 )
 def test_auto_takes_these_kernels_for_their_work(x, w, groups):
     y = (x[0], w[0], *x[2:])

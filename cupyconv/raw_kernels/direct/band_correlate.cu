@@ -1,6 +1,7 @@
 // A correlation as the product of band.cuh. A warp sums 16 * ROW_TILES rows of one group for
 // 8 * COLUMN_TILES tiles, eight entries a step. It reads the band straight from band_pack.cu's w.
 #include "band.cuh"
+#include "sums.cuh"
 #include "tiling.cuh"
 
 struct Params {
@@ -8,7 +9,7 @@ struct Params {
   Tiling tiling;  // its w is the dense copy of the filters
   Tiles tiles;
   SmallDivisor tile_warps;  // groups come last
-  Count steps, entries;     // in a chunk; and where their offsets are in shared memory
+  Count steps, entries;     // in a chunk; and where their table is, after the buffers
 };
 
 constexpr int PLANES = (COLUMN_TILES - 1) * SLIDE_STEP + SLIDES;
@@ -120,8 +121,8 @@ DEVICE Sum plain_sum(const Block& block, const X* x, const W* w, const Index (&a
 
 // NaN and infinity also meet the band's zeros, and so spoil outputs that they do not reach. A
 // finite sum met neither; the others are computed again.
-DEVICE void repair(const Block& block, const X* x, const W* w, const Bias* bias) {
-  const OutputMover& output = block.output;
+DEVICE void repair(const Block& block, const OutputMover& output, const Digits& digits, const X* x,
+                   const W* w, const Bias* bias) {
 #pragma unroll 1
   for (u32 i = threadIdx.x;; i += block.tiling.threads) {
     u32 rest = i;
@@ -131,7 +132,7 @@ DEVICE void repair(const Block& block, const X* x, const W* w, const Bias* bias)
 #pragma unroll
     for (int d = WIDTH; d >= 0; --d) {
       in[d] = rest % output.cells(d), rest /= output.cells(d);
-      at[d] = output.origin(d, block.of_output) + in[d];
+      at[d] = output.origin(d, digits) + in[d];
       inside &= at[d] < output.patch.side[d].size;
     }
     if (rest > 0) break;
@@ -158,34 +159,39 @@ KERNEL(band_correlate, THREAD_BOUND, 1) {
       opaque(block.input.offset(GROUP, group) + int(warp.input + p.tiles.lane[lane / 4].input));
   int table = opaque(block.base + int(p.entries) + lane % 4 * 8);
   i64 bands = smaller<Index>(block.first_group() + group, block.groups() - 1);
-  bands = (bands * t.patches[CHANNEL].value + block.of_output[CHANNEL]) * t.chunks.value;
+  bands = (bands * t.patches[CHANNEL].value + block.filter_block) * t.chunks.value;
   const Unit* band = reinterpret_cast<const Unit*>(w) + bands * steps * SLIDES * SLIDE_UNITS + lane;
-  WarpSums sums;
-#pragma unroll
-  for (int half = 0; half < 2 * ROW_TILES; ++half) {
-    Value start =
-        block.bias_of(bias, group, BandRow(half / 2 * 16 + lane / 4 * 2 + half % 2).filter);
-#pragma unroll
-    for (int j = 0; j < 2 * COLUMN_TILES; ++j)
-      sums.start((half / 2 * COLUMN_TILES + j / 2) * 4 + half % 2 * 2 + j % 2, start);
-  }
-  Fragments ahead[AHEAD];
-  block.for_each_chunk(
-      x,
-      [&] {
-#pragma unroll
-        for (int n = 0; n < AHEAD; ++n) ahead[n].load(band, n);
-      },
-      [&] {
-        take_steps(p, sums, ahead, band, corner, table);
-        band += steps * SLIDES * SLIDE_UNITS;
-      });
+  auto band_of = [&](Stage stage) { return band + stage.chunk * steps * (SLIDES * SLIDE_UNITS); };
 
-  spill(p, sums, block.output, group, warp.output);
-  // What is not finite in a window spoils every row of its tile, so any one row shows it.
-  Sum all = 0;
+  Value starts[2 * ROW_TILES];
 #pragma unroll
-  for (int j = 0; j < COLUMN_TILES; ++j) all += sums[4 * j] + sums[4 * j + 1];
-  if (__syncthreads_or(!isfinite(all))) repair(block, x, w, bias);
-  block.output.store(y, block.of_output, p.scalars);
+  for (int half = 0; half < 2 * ROW_TILES; ++half)
+    starts[half] =
+        block.bias_of(bias, group, BandRow(half / 2 * 16 + lane / 4 * 2 + half % 2).filter);
+  WarpSums sums;
+  auto restart = [&] {
+#pragma unroll
+    for (int i = 0; i < ROW_TILES * COLUMN_TILES * 4; ++i)
+      sums.start(i, starts[i / (4 * COLUMN_TILES) * 2 + i % 4 / 2]);
+  };
+  restart();
+
+  Fragments ahead[AHEAD];
+  auto prepare = [&](Stage stage) {
+#pragma unroll
+    for (int n = 0; n < AHEAD; ++n) ahead[n].load(band_of(stage), n);
+  };
+  block.for_each_stage(x, w, prepare, [&](Stage stage) {
+    take_steps(p, sums, ahead, band_of(stage), corner + stage.buffer, table);
+    if (!block.ends_patch(stage)) return;
+    block.write_patch(y, p.scalars, stage, [&](const OutputMover& output, const Digits& digits) {
+      spill(p, sums, output, group, warp.output);
+      // What is not finite in a window spoils every row of its tile, so any one row shows it.
+      Sum all = 0;
+#pragma unroll
+      for (int j = 0; j < COLUMN_TILES; ++j) all += sums[4 * j] + sums[4 * j + 1];
+      if (__syncthreads_or(!isfinite(all))) repair(block, output, digits, x, w, bias);
+    });
+    restart();
+  });
 }

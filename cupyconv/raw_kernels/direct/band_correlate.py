@@ -49,7 +49,8 @@ class BandCorrelate(Band):
         cuts.threads = 32 * cuts.tile_warps * cuts.groups
 
         # The bands come through L1, which has what shared memory leaves.
-        self.fill_chunks(cuts, 4 * cuts.window, lambda size: 1.1 * size, share=0.85)
+        entries = 4 * cuts.window * min(c.channels, 16)
+        cuts = self.cut_channels(cuts, entries, lambda size: 1.04 * size, share=0.9)
         cuts.steps = np.ceil(cuts.channels / self.entry_channels * cuts.window / STEP)
         slides = cuts.steps * cuts.slides * np.ceil(c.channels / cuts.channels)
         cuts.band_bytes = (
@@ -59,7 +60,7 @@ class BandCorrelate(Band):
         short = np.where(
             cuts.two_levels, slides <= CHAIN * MOST_CHAINS, slides <= 2 * self.format.retire_steps
         )
-        return self.fits(cuts.where(short & (cuts.band_bytes + self._copy_bytes(cuts) <= room)))
+        return self.split(cuts.where(short & (cuts.band_bytes + self._copy_bytes(cuts) <= room)))
 
     def _tiles(self) -> Cuts:
         c, fmt, cuts = self.c, self.format, self.tiles(MOST_PLANES)
@@ -115,17 +116,12 @@ class BandCorrelate(Band):
     def work(self, cuts: Cuts) -> cost.Work:
         steps: Many = cuts.steps * np.ceil(self.c.channels / cuts.channels)
         sums = 4 * cuts.row_tiles * cuts.column_tiles
-        instructions = (
-            2 * sums + 60 * cuts.row_tiles + 40 * np.ceil(STEP * cuts.steps / cuts.threads)
-        )
         packing = finish.LAUNCH_SECONDS + 2 * cuts.band_bytes / finish.BYTES_PER_SECOND
         wavefronts = steps * cuts.wavefronts + sums * max(self.y.cell.itemsize / 4, 0.7)
-        work = self.correlation_work(
-            cuts, steps * cuts.step_cycles, wavefronts, instructions, packing
-        )
-        return work._replace(
-            band_sectors=steps * cuts.slides * cuts.groups * self._slide_bytes(cuts) / 32
-        )
+        setup = 50 * cuts.row_tiles + 40 * np.ceil(STEP * cuts.steps / cuts.threads)
+        work = self.total_work(cuts, steps * cuts.step_cycles, wavefronts, setup, 2 * sums)
+        sectors = steps * cuts.slides * cuts.groups * self._slide_bytes(cuts) / 32
+        return work._replace(band_sectors=sectors, other_seconds=work.other_seconds + packing)
 
     def candidate(self, cut: Cuts, seconds: float) -> Candidate:
         c, spread = self.c, self.spread(cut, 3)
@@ -140,8 +136,8 @@ class BandCorrelate(Band):
         start, slot = cut.band_bytes // c.dtype.itemsize, SCRATCH + len(self.route.scratch)
         dense = View(slot, c.dtype, start, outer, outer * c.filters, channel)
         params = self.tile_parameters(cut, spread, [x, y])
-        params += [*small_divisor(cut.tile_warps), cut.steps, x.bytes]
-        shared = max(x.bytes + 4 * STEP * (cut.steps + 2), y.bytes)
+        params += [*small_divisor(cut.tile_warps), cut.steps, self.buffer_bytes(cut, [x, y])]
+        shared = params[-1] + 4 * STEP * (cut.steps + 2)
         turn, constants = max(cut.slides, 2), self.constants(cut)
         own: Constants = {
             "COLUMN_TILES": cut.column_tiles,

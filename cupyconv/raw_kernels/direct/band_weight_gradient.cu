@@ -4,6 +4,7 @@
 // A warp sums 16 * ROW_TILES rows and 8 * COLUMN_TILES entries of one group, for every slide. One
 // mma takes eight words of tiles, and a step takes RUN of those that are neighbours.
 #include "band.cuh"
+#include "sums.cuh"
 #include "tiling.cuh"
 
 struct Params {
@@ -26,9 +27,9 @@ struct Corners {
 
 // The cells of a lane's first or second word. `WHOLE` says that they are neighbours.
 template <int Offsets::* PATCH, bool WHOLE>
-DEVICE Word gather(const Params& p, int corner, int step, int word, int column) {
+DEVICE Word gather(const Params& p, int corner, int buffer, int step, int word, int column) {
   auto address = [&](int cell) {
-    int moving = p.step[step].*PATCH + p.tiles.lane[4 * PAIR * word + cell].*PATCH;
+    int moving = buffer + p.step[step].*PATCH + p.tiles.lane[4 * PAIR * word + cell].*PATCH;
     // One addend has to be the same for the whole warp, to come free with the load.
     return PLANES > 1 ? opaque(corner + moving) + p.tiles.column[column].*PATCH : corner + moving;
   };
@@ -36,7 +37,7 @@ DEVICE Word gather(const Params& p, int corner, int step, int word, int column) 
   else return {{load_shared<Cell>(address(0)), load_shared<Cell>(address(1))}};
 }
 
-DEVICE void take_steps(const Params& p, WarpSums& sums, const Corners& at) {
+DEVICE void take_steps(const Params& p, WarpSums& sums, const Corners& at, int buffer) {
 #pragma unroll(SUMS* RUN > 64 ? 1 : 2)
   for (int step = 0; step < p.steps; ++step) {
     u32 dy[RUN][ROW_TILES][Format::PLANES][4];
@@ -49,14 +50,14 @@ DEVICE void take_steps(const Params& p, WarpSums& sums, const Corners& at) {
           Word words[4];
 #pragma unroll
           for (int k = 0; k < 4; ++k)
-            words[k] =
-                gather<&Offsets::output, WHOLE_DY>(p, at.rows[2 * i + k % 2], step, k / 2, newest);
+            words[k] = gather<&Offsets::output, WHOLE_DY>(p, at.rows[2 * i + k % 2], buffer, step,
+                                                          k / 2, newest);
           encode<true, false>(words, dy[newest][i]);
         }
 #pragma unroll
       for (int c = 0; c < COLUMN_TILES; ++c) {
-        Word words[2] = {gather<&Offsets::input, false>(p, at.entries[c], step, 0, plane),
-                         gather<&Offsets::input, false>(p, at.entries[c], step, 1, plane)};
+        Word words[2] = {gather<&Offsets::input, false>(p, at.entries[c], buffer, step, 0, plane),
+                         gather<&Offsets::input, false>(p, at.entries[c], buffer, step, 1, plane)};
         u32 windows[Format::PLANES][2];
         encode<false, false>(words, windows);
 #pragma unroll
@@ -74,10 +75,10 @@ DEVICE void take_steps(const Params& p, WarpSums& sums, const Corners& at) {
   }
 }
 
-DEVICE void halve_patches(const Block& block) {
+DEVICE void halve_patches(const Block& block, Stage stage) {
 #pragma unroll 1
   for (int i = 4 * threadIdx.x; i < block.tiling.input.table; i += 4 * block.tiling.threads)
-    shared_at<float>(block.base + i) *= 0.5f;
+    shared_at<float>(block.base + stage.buffer + i) *= 0.5f;
   __syncthreads();
 }
 
@@ -127,13 +128,16 @@ KERNEL(band_weight_gradient, THREAD_BOUND, 1) {
   bool halved = false;
 #pragma unroll 1
   for (;; halved = true, sums = {}) {
-    block.for_each_patch(x, w, [&] {
-      if (SPLITS && halved) halve_patches(block);
-      take_steps(p, sums, at);
-    });
+    block.for_each_stage(
+        x, w, [](Stage) {},
+        [&](Stage stage) {
+          if (SPLITS && halved) halve_patches(block, stage);
+          take_steps(p, sums, at, stage.buffer);
+        });
     if (!SPLITS || halved || !__syncthreads_or(!are_finite(sums))) break;
   }
 
+  __syncthreads();
   Sum* bands = &shared_at<Sum>(block.base);  // one for each group and tile warp
   int pitch = p.pitch, band_pitch = 16 * ROW_TILES * pitch, tile_warps = p.tile_warps.value;
   Sum* corner = bands + (group * tile_warps + tile_warp) * band_pitch + lane / 4 * pitch +

@@ -43,7 +43,9 @@ class BandWeightGradient(Band):
         cuts.threads = 32 * cuts.entry_warps * cuts.tile_warps * cuts.groups
         cuts.steps = cuts.counts.prod(0) / (lanes * cuts.run.prod(0) * cuts.tile_warps)
         x, y, tables = self.rough_bytes(cuts)
-        cuts.shared = np.maximum(1.1 * (x + y), self._final_bytes(cuts)) + tables
+        cuts.buffer = 1.04 * (x + y) + tables
+        cuts = self.buffered(cuts)
+        cuts.shared = np.maximum(cuts.buffers * cuts.buffer, self._final_bytes(cuts))
         cuts = self.fits(cuts)
         return self.split(cuts, self.format.retire_steps / (cuts.steps * cuts.run.prod(0)))
 
@@ -76,7 +78,7 @@ class BandWeightGradient(Band):
             + 8
         )
         corners = (2 * cuts.row_tiles + cuts.column_tiles) * (1 + 2 * self.pair * sliding)
-        cuts.registers = cost.register_limit(sums + held + corners + 28)
+        cuts.registers = cost.register_limit(sums + held + corners + 20)
         steps = (
             cuts.entry_warps * np.ceil(c.channels / cuts.channels) / (c.channels * run * self.pair)
         )
@@ -114,14 +116,14 @@ class BandWeightGradient(Band):
     def work(self, cuts: Cuts) -> cost.Work:
         closing = (20 * cuts.row_tiles * cuts.slides + 40) * cuts.column_tiles
         cycles, wavefronts = cuts.steps * cuts.step_cycles, cuts.steps * cuts.wavefronts
-        return self.gradient_work(cuts, cycles, wavefronts, closing)
+        return self.total_work(cuts, cycles, wavefronts, closing)
 
     def candidate(self, cut: Cuts, seconds: float) -> Candidate:
         spread = self.spread(cut, 2 + self.pair)
         x_tiles, y_tiles = self.tile_cells(cut, spread.lanes[:, LANES % 4 * self.pair])
         samples = 8 * np.arange(6)[:, None] + LANES // 4
         entries, rows = self.entry_cells(cut, samples), self.row_cells(cut, samples[:2])
-        x, y = layouts = self.layouts(cut, [x_tiles, entries], [y_tiles, rows])
+        layouts = self.layouts(cut, [x_tiles, entries], [y_tiles, rows])
         params = self.tile_parameters(cut, spread, layouts)
         params += self.offsets(self.tile_cells(cut, spread.rest), layouts, MOST_STEPS)
         params += [*small_divisor(cut.tile_warps), *small_divisor(cut.entry_warps)]
@@ -134,6 +136,6 @@ class BandWeightGradient(Band):
             "CHAIN": CHAIN // run * self.format.short_chains,
             "MOST_STEPS": MOST_STEPS,
         }
-        shared = max(x.bytes + y.bytes, self._final_bytes(cut))
+        shared = max(self.buffer_bytes(cut, layouts), self._final_bytes(cut))
         launches = self.launches(cut, layouts, shared, constants, params)
         return Candidate("direct", self.describe(cut), seconds, *launches)

@@ -34,6 +34,7 @@ RUN = 1.0
 DELAY = 1.5  # an instruction's share of its own warp's time
 MOVE_DELAY = 3.0
 STAGE = 1500.0
+BUFFERED_STAGE = 500.0
 WAIT = 700.0
 BLOCK = 1000.0
 SHARPNESS = 3.0
@@ -59,19 +60,25 @@ class Moves(NamedTuple):
 
 
 class Work(NamedTuple):
-    """What a launch does. From `stages` to `moves` it is for one block."""
+    """What a launch does."""
 
     blocks: Many
     threads: Many
     resident: Many
-    stages: Many
+    buffers: Many
+    setup: Many  # instructions of a thread, once
+    most_patches: Many  # of a block
+    patches: Many  # on average
+    # For each patch:
+    stages: Any
     cycles: Many  # of one warp's arithmetic
     wavefronts: Many  # likewise
-    instructions: Many  # of one thread, besides those
+    closing: Any  # instructions of a thread
     moves: Moves
-    memory_bytes: Any
+    # For the whole launch:
+    memory_bytes: int
     other_seconds: Any  # of further launches
-    band_sectors: Any = 0  # for one block
+    band_sectors: Any = 0  # for each patch
 
 
 def register_limit(registers: Many) -> Many:
@@ -91,19 +98,24 @@ def resident(card: Card, threads: Many, registers: Many, shared: Any = 0) -> Man
 def seconds(card: Card, work: Work) -> Many:
     moves, warps = work.moves, work.threads / 32
     moving = PER_ROW * moves.rows + PER_COLUMN * moves.columns + PER_ITEM * moves.items
-    moving = (moving + PER_CELL * moves.handled) / work.threads
-    moving += PER_BLOCK + PER_STAGE * work.stages + work.instructions
-    slots = (COMPUTE * work.cycles + moving) * warps / 4
+    moving = (
+        (moving + PER_CELL * moves.handled) / work.threads + PER_STAGE * work.stages + work.closing
+    )
+    setup = PER_BLOCK + work.setup
+    slots = (COMPUTE * work.cycles + moving + setup / work.patches) * warps / 4
     wavefronts = work.wavefronts * warps + moves.wavefronts + ITEM_WAVEFRONTS * moves.items / 32
     traffic = SECTOR * moves.sectors + BAND_SECTOR * work.band_sectors + RUN * moves.runs
-    path = DELAY * work.cycles + MOVE_DELAY * moving + STAGE * work.stages + WAIT * moves.waits
+    waiting = np.where(work.buffers == 1, STAGE, BUFFERED_STAGE) * work.stages + WAIT * moves.waits
+    path = (DELAY * work.cycles + MOVE_DELAY * moving + waiting) * work.most_patches
+    path += BLOCK + MOVE_DELAY * setup
 
     queue = np.ceil(work.blocks / card.multiprocessors)
     waves = np.maximum(queue / work.resident, 1)
     # Few waves stay in step, so that the last takes as long as a whole one.
     waves += (np.ceil(waves) - waves) / waves
+    queue *= work.patches
     limits = (
-        waves * (path + BLOCK),
+        waves * path,
         queue * slots,
         queue * wavefronts * WAVEFRONT,
         np.maximum(queue * traffic, work.memory_bytes * (CLOCK / MEMORY_BYTES_PER_SECOND)),

@@ -10,7 +10,9 @@
 enum Dimension { SAMPLE, GROUP, CHANNEL, DEPTH, HEIGHT, WIDTH, DIMENSIONS };
 
 // Which patch of an array: its number along each dimension.
-using Digits = int[DIMENSIONS];
+struct Digits {
+  int at[DIMENSIONS];
+};
 
 template <class T>
 using SmallBits = Either<sizeof(T) == 1, u8, Either<sizeof(T) == 2, u16, u32>>;
@@ -82,7 +84,9 @@ struct Mover {
   static constexpr int CONTIGUOUS = INNER;
 
   const Patch& patch;
-  int threads, base;  // the address of dynamic shared memory
+  int threads, base;  // the address of the buffer
+
+  DEVICE Mover in(int buffer) const { return {patch, threads, base + buffer}; }
 
   DEVICE static constexpr bool uses(int d) { return USED >> d & 1; }
 
@@ -107,7 +111,7 @@ struct Mover {
   DEVICE int cells(int d) const { return patch.side[d].items.value * (d == FASTEST ? VECTOR : 1); }
 
   DEVICE Index origin(int d, const Digits& digits) const {
-    return patch.side[d].first + digits[d] * patch.side[d].step;
+    return patch.side[d].first + digits.at[d] * patch.side[d].step;
   }
 
   // Fills the table of rows. A barrier must follow.

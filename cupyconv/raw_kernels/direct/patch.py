@@ -62,6 +62,10 @@ class Operand:
         if self.fastest == WIDTH and cell.itemsize >= 4 and self.vector < widest:
             self.vector = 1
 
+        self.contiguous = self.inner == self.fastest or self.vector == 1
+        self.plain = self.contiguous and cell == self.view.dtype
+        self.copies = self.plain and self.vector * cell.itemsize >= 4  # with no stop in registers
+
     def vector_for(self, cells: Any) -> Any:
         return np.gcd(np.asarray(cells[self.fastest], int), self.vector)
 
@@ -69,9 +73,7 @@ class Operand:
         """What it takes to move patches of these shapes. With `may_copy` it can be asynchronous."""
         total, vector = cells.prod(0), self.vector_for(cells)
         rows, items = self.rows(cells), total / vector
-        contiguous = self.inner == self.fastest or self.vector == 1
-        plain = contiguous and self.cell == self.view.dtype
-        copies = plain and may_copy and self.vector * self.cell.itemsize >= 4
+        copies = self.copies and may_copy
 
         # A run of memory goes on into the next dimension where the patch spans this one.
         present = np.minimum(cells, np.array(self.sizes)[:, None])
@@ -85,8 +87,10 @@ class Operand:
             rows=rows * (located + 1),
             columns=np.maximum(items / rows, threads),
             items=items,
-            handled=total * (not plain) + items * (not copies),
-            wavefronts=np.maximum(total * self.cell.itemsize / 4, items if contiguous else total)
+            handled=total * (not self.plain) + items * (not copies),
+            wavefronts=np.maximum(
+                total * self.cell.itemsize / 4, items if self.contiguous else total
+            )
             / 32,
             sectors=runs * np.ceil(run * spacing / SECTOR),
             runs=runs,

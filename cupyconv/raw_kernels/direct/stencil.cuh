@@ -2,6 +2,7 @@
 // it for every output of its tile and every tap of its box that it joins.
 #pragma once
 #include "../ordered.cuh"
+#include "sums.cuh"
 #include "tiling.cuh"
 
 // Rows are read as whole vectors. But channels-last depthwise data stays as it is: neighbouring
@@ -73,9 +74,9 @@ struct Tile {
                                x * Width::STEP);
   }
 
-  DEVICE int outputs(const Block& block, int group, int filter) const {
-    return block.output.address(sample, group, filter, z * Depth::TILE, y * Height::TILE,
-                                x * Width::TILE);
+  DEVICE int outputs(const OutputMover& output, int group, int filter) const {
+    return output.address(sample, group, filter, z * Depth::TILE, y * Height::TILE,
+                          x * Width::TILE);
   }
 };
 

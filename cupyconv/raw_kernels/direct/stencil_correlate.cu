@@ -6,7 +6,8 @@ struct Params {
   Scalars scalars;
   Tiling tiling;
   SmallDivisor tiles[4], filter_lanes;  // the threads of a block, with the groups
-  Count weights, lane_pitch;            // in shared memory
+  Divisor channels;
+  Count weights, lane_pitch;  // in shared memory, after the buffers
 };
 
 // Real filters stay real under complex data, which halves the products.
@@ -27,25 +28,24 @@ DEVICE T prepared(T weight) {
 // In shared memory they are [group][filter lane][channel][box][tap][filter].
 DEVICE void load_weights(const Params& p, const Block& block, const W* w) {
   const Tiling& t = p.tiling;
-  int count = t.groups.value * p.filter_lanes.value * t.chunk.value * TAPS;
+  int count = t.groups.value * p.filter_lanes.value * p.channels.value * TAPS;
 #pragma unroll(FILTERS > 2 ? 1 : 2)
   for (int i = threadIdx.x; i < count; i += t.threads) {
     Tap tap(u32(i) % TAPS);
-    int lane = u32(i) / TAPS, channel = InputMover::uses(CHANNEL) ? take(lane, t.chunk) : 0;
+    int lane = u32(i) / TAPS, channel = InputMover::uses(CHANNEL) ? take(lane, p.channels) : 0;
     int group = lane, filter = OutputMover::uses(CHANNEL) ? take(group, p.filter_lanes) : 0;
-    Index g = block.first_group() + group, c = block.first_channel() + channel;
+    Index g = block.first_group() + group;
     Index f = block.first_filter() + filter * FILTERS;
     BoxNumber box(tap.z / Depth::BOX, tap.y / Height::BOX, tap.x / Width::BOX);
     BoxTap in_box(tap.z % Depth::BOX, tap.y % Height::BOX, tap.x % Width::BOX);
-    const W* from = w + t.w.at(f, g, c, tap);
+    const W* from = w + t.w.at(f, g, channel, tap);
     Weight* to = &shared_at<Weight>(block.base + p.weights + lane * p.lane_pitch +
                                     (channel * BOXES + box.index()) * BOX_PITCH +
                                     in_box.index() / Width::BOX * ROW_PITCH);
-    bool present = g < block.groups() && c < block.channels();
     W weights[FILTERS];
 #pragma unroll
     for (int j = 0; j < FILTERS; ++j)
-      weights[j] = load(from + j * t.w.view.outer, present && f + j < block.filters());
+      weights[j] = load(from + j * t.w.view.outer, g < block.groups() && f + j < block.filters());
 #pragma unroll
     for (int j = 0; j < FILTERS; ++j)
       to[in_box.x * FILTERS + j] = prepared(convert<Weight>(weights[j]));
@@ -134,27 +134,27 @@ DEVICE void add_line(T* sums, const InputMover& input, int window, int weights) 
 }
 
 template <class T>
-DEVICE void add_chunk(T& sums, const Block& block, int window, int weights) {
+DEVICE void add_chunk(T& sums, const Block& block, Stage stage, int window, int weights) {
   if constexpr (ORDER == NDIMAGE_1D) {
     add_line(sums.fresh, block.input, window, weights);
   } else {
-    int count = smaller<Index>(block.tiling.chunk.value, block.channels() - block.first_channel());
+    int first = stage.chunk * block.tiling.chunk.value;
+    int count = smaller<Index>(block.tiling.chunk.value, block.channels() - first);
 #pragma unroll(TAPS * TILE * FILTERS <= 128 ? 2 : 1)
     for (int c = 0; c < (InputMover::uses(CHANNEL) ? count : 1); ++c)
       add_channel(sums, block, window + block.input.offset(CHANNEL, c),
-                  weights + c * BOXES * BOX_PITCH);
+                  weights + (first + c) * BOXES * BOX_PITCH);
   }
 }
 
 // Puts a thread's sums into the patch of y, in the widest pieces that divide its rows.
-DEVICE void spill(const TileSums& sums, const Block& block, const Tile& tile, int group,
+DEVICE void spill(const TileSums& sums, const OutputMover& output, const Tile& tile, int group,
                   int filter) {
   constexpr int N =
       ACROSS_GROUPS ? 1 : smaller<int>(Width::TILE & -Width::TILE, 16 / sizeof(OutputCell));
-  const OutputMover& output = block.output;
 #pragma unroll
   for (int f = 0; f < FILTERS; ++f) {
-    int corner = tile.outputs(block, group, filter + f);
+    int corner = tile.outputs(output, group, filter + f);
 #pragma unroll
     for (int i = 0; i < TILE; i += N) {
       Output o(i);
@@ -176,21 +176,29 @@ KERNEL(stencil_correlate, THREAD_BOUND, 1) {
   if (!ACROSS_GROUPS) group = take(rest, p.tiling.groups);
   bool active = rest == 0;
 
-  TileSums sums;
+  Value starts[FILTERS];
 #pragma unroll
-  for (int f = 0; f < FILTERS; ++f) {
-    Value start = block.bias_of(bias, group, filter + f);
-#pragma unroll
-    for (int i = 0; i < TILE; ++i) sums.start(f * TILE + i, start);
-  }
+  for (int f = 0; f < FILTERS; ++f) starts[f] = block.bias_of(bias, group, filter + f);
   int window = tile.window(block, group, 0);
   int weights = block.base + p.weights + (group * p.filter_lanes.value + lane) * p.lane_pitch;
-  block.for_each_chunk(
-      x, [&] { load_weights(p, block, w); },
-      [&] {
-        if (active) add_chunk(sums, block, window, weights);
-      });
-  if (active) spill(sums, block, tile, group, filter);
-  __syncthreads();
-  block.output.store(y, block.of_output, p.scalars);
+  TileSums sums;
+  auto restart = [&] {
+#pragma unroll
+    for (int i = 0; i < FILTERS * TILE; ++i) sums.start(i, starts[i / TILE]);
+  };
+  restart();
+  bool has_weights = false;
+  auto prepare = [&](Stage) {
+    if (!has_weights) load_weights(p, block, w);
+    has_weights = true;
+  };
+  block.for_each_stage(x, w, prepare, [&](Stage stage) {
+    if (active) add_chunk(sums, block, stage, window + stage.buffer, weights);
+    if (!block.ends_patch(stage)) return;
+    block.write_patch(y, p.scalars, stage, [&](const OutputMover& output, const Digits&) {
+      if (active) spill(sums, output, tile, group, filter);
+      __syncthreads();
+    });
+    restart();
+  });
 }

@@ -13,6 +13,7 @@ from cupyconv.raw_kernels.direct.patch import UNIT, small_divisor
 from cupyconv.raw_kernels.direct.search import POWERS, Cuts, balanced, rounded_up, up_to
 from cupyconv.raw_kernels.direct.stencil import Stencil, whole_warps
 from cupyconv.raw_kernels.direct.tiling import MOST_THREADS
+from cupyconv.raw_kernels.parameters import divisor
 
 MOST_UNROLLED_LINE = 17
 PER_WEIGHT = 45  # instructions to stage those of one tap
@@ -35,9 +36,8 @@ class StencilCorrelate(Stencil):
         cuts.filters = cuts.lanes * cuts.thread_filters
         cuts.threads = whole_warps(cuts.counts.prod(0) * cuts.lanes * cuts.groups)
 
-        weights = cuts.groups * cuts.lanes * self._channel_bytes(cuts)
-        self.fill_chunks(cuts, weights, lambda size: self.skewed(size, cuts))
-        return self.fits(cuts)
+        weights = cuts.groups * cuts.lanes * c.channels * self._channel_bytes(cuts)
+        return self.split(self.cut_channels(cuts, weights, lambda size: self.skewed(size, cuts)))
 
     def _tiles(self) -> Cuts:
         c = self.c
@@ -110,23 +110,28 @@ class StencilCorrelate(Stencil):
     def work(self, cuts: Cuts) -> cost.Work:
         c = self.c
         sums = cuts.thread_filters * cuts.tile.prod(0)
-        weights = np.ceil(cuts.groups * cuts.lanes * cuts.channels * c.taps / cuts.threads)
-        weights *= np.ceil(c.channels / cuts.channels)
-        instructions = (2.5 if self.across else 0.8) * sums * self.words + weights * (
-            PER_WEIGHT + 5 * cuts.thread_filters
-        )
+        weights = np.ceil(cuts.groups * cuts.lanes * c.channels * c.taps / cuts.threads)
+        setup = weights * (PER_WEIGHT + 5 * cuts.thread_filters)
+        closing = (2.5 if self.across else 1.5) * sums * self.words
         wavefronts = c.channels * cuts.wavefronts * self.conflicts(cuts) + sums * self.words
-        return self.correlation_work(cuts, c.channels * cuts.cycles, wavefronts, instructions)
+        return self.total_work(cuts, c.channels * cuts.cycles, wavefronts, setup, closing)
 
     def candidate(self, cut: Cuts, seconds: float) -> Candidate:
-        x, y = self.layouts(cut)
-        lane_pitch = cut.channels * int(self._channel_bytes(cut).item()) | UNIT  # odd, in units
-        shared = max(x.bytes + cut.groups * cut.lanes * lane_pitch, y.bytes)
+        layouts, channels = self.layouts(cut), self.c.channels
+        lane_pitch = channels * int(self._channel_bytes(cut).item()) | UNIT  # odd, in units
+        weights = self.buffer_bytes(cut, layouts)
+        shared = weights + cut.groups * cut.lanes * lane_pitch
         constants = self.constants(cut, cut.chain) | {
             "LONG_SUM": self._long_sum(),
             "CONJUGATE_W": self.c.w.conjugate,
             "MOST_UNROLLED_LINE": MOST_UNROLLED_LINE,
         }
-        params = [*self.tile_counts(cut), *small_divisor(cut.lanes), x.bytes, lane_pitch]
-        launches = self.launches(cut, (x, y), shared, constants, params)
+        params = [
+            *self.tile_counts(cut),
+            *small_divisor(cut.lanes),
+            *divisor(channels),
+            weights,
+            lane_pitch,
+        ]
+        launches = self.launches(cut, layouts, shared, constants, params)
         return Candidate("direct", self.describe(cut), seconds, *launches)

@@ -57,16 +57,19 @@ KERNEL(stencil_weight_gradient, THREAD_BOUND, 1) {
   if (rest > 0) tiles = 0;
 
   Sums<Value, SUMS> sums;
-  block.for_each_patch(x, w, [&] {
+  block.for_each_stage(
+      x, w, [](Stage) {},
+      [&](Stage stage) {
 #pragma unroll 1
-    for (int i = sharer; i < tiles; i += p.sharers.value) {
-      int index = i;
-      Tile tile(index, p.tiles);
-      add_tile(sums, block, tile.window(block, group, channel), tile.outputs(block, group, 0),
-               filter, box);
-    }
-  });
+        for (int i = sharer; i < tiles; i += p.sharers.value) {
+          int index = i;
+          Tile tile(index, p.tiles);
+          add_tile(sums, block, tile.window(block, group, channel) + stage.buffer,
+                   tile.outputs(block.output, group, 0) + stage.buffer, filter, box);
+        }
+      });
 
+  __syncthreads();
   Value* teams = &shared_at<Value>(block.base);
 #pragma unroll
   for (int i = 0; i < SUMS; ++i) {

@@ -45,10 +45,9 @@ class StencilWeightGradient(Stencil):
         )
         cuts.threads, cuts.turns = whole_warps(owners * cuts.sharers), np.ceil(tiles / cuts.sharers)
         x, y, tables = self.rough_bytes(cuts)
-        cuts.shared = (
-            np.maximum(self.skewed(x, cuts) + self.skewed(y, cuts), self._final_bytes(cuts))
-            + tables
-        )
+        cuts.buffer = self.skewed(x, cuts) + self.skewed(y, cuts) + tables
+        cuts = self.buffered(cuts)
+        cuts.shared = np.maximum(cuts.buffers * cuts.buffer, self._final_bytes(cuts))
         cuts = self.fits(cuts)
         terms = self.chain * (self.chain / 2 if self._two_levels() else 1)
         return self.split(cuts, terms / (cuts.turns * cuts.tile.prod(0)))
@@ -94,11 +93,11 @@ class StencilWeightGradient(Stencil):
         turns = cuts.turns / cuts.boxes  # each thread takes one box
         closing = (2 if self.across else 8) * self.words * cuts.thread_filters * cuts.box.prod(0)
         wavefronts = turns * cuts.wavefronts * self.conflicts(cuts)
-        return self.gradient_work(cuts, turns * cuts.cycles, wavefronts, closing)
+        return self.total_work(cuts, turns * cuts.cycles, wavefronts, closing)
 
     def candidate(self, cut: Cuts, seconds: float) -> Candidate:
-        x, y = self.layouts(cut)
-        shared = max(x.bytes + y.bytes, int(self._final_bytes(cut)))
+        layouts = self.layouts(cut)
+        shared = max(self.buffer_bytes(cut, layouts), int(self._final_bytes(cut)))
         params = [*self.tile_counts(cut), *small_divisor(cut.sharers), *small_divisor(cut.lanes)]
-        launches = self.launches(cut, (x, y), shared, self.constants(cut, cut.chain), params)
+        launches = self.launches(cut, layouts, shared, self.constants(cut, cut.chain), params)
         return Candidate("direct", self.describe(cut), seconds, *launches)

@@ -1,5 +1,9 @@
 // How the direct kernels cut a problem into patches, and a block's walk over its own.
 // tiling.py is the planner's side.
+//
+// A block keeps to some groups and filters, and takes every `splits`-th patch of positions. A
+// *stage* loads one patch of x, for one chunk of channels. A correlation takes all the chunks in
+// turn, and a weight gradient keeps to one. With two BUFFERS, the next stage loads during this one.
 #pragma once
 #include "patch.cuh"
 
@@ -13,11 +17,16 @@ struct Tiling {
   Divisor patches[DIMENSIONS];          // along each dimension of y
   Divisor chunks;                       // along the channels of x
   SmallDivisor chunk, groups, filters;  // in one patch
-  Count threads, tiles, splits;         // the last two for the weight gradient
+  Count threads, all_patches, splits;
+  Count buffer_bytes;  // a buffer holds both patches, and then their tables
   i64 split_stride;
   Edges edges;
   Filters w;
   View bias;
+};
+
+struct Stage {
+  int patch, chunk, buffer;  // the last in bytes from the first buffer
 };
 
 struct Block {
@@ -25,8 +34,8 @@ struct Block {
   int base;  // the address of dynamic shared memory
   InputMover input;
   OutputMover output;
-  Digits of_input, of_output;
-  int split;
+  int filter_block, group_block;
+  Stage first;
 
   DEVICE explicit Block(const Tiling& t)
       : tiling(t),
@@ -35,16 +44,14 @@ struct Block {
         output{t.output, int(t.threads), base} {
     // Blocks that read the same cells are neighbours, so that they meet in L2.
     int index = blockIdx.x;
-    of_output[CHANNEL] = take_patch(index, CHANNEL);
-    of_input[CHANNEL] = WEIGHT_GRADIENT ? take(index, t.chunks) : 0;
-    of_input[GROUP] = of_output[GROUP] = take_patch(index, GROUP);
-    split = index;
-    move_to(index);
+    filter_block = take_patch(index, CHANNEL);
+    int chunk = WEIGHT_GRADIENT ? take(index, t.chunks) : 0;
+    group_block = take_patch(index, GROUP);
+    first = {index, chunk, 0};
   }
 
-  DEVICE Index first_group() const { return output.origin(GROUP, of_output); }
-  DEVICE Index first_filter() const { return output.origin(CHANNEL, of_output); }
-  DEVICE Index first_channel() const { return input.origin(CHANNEL, of_input); }
+  DEVICE Index first_group() const { return group_block * tiling.groups.value; }
+  DEVICE Index first_filter() const { return filter_block * tiling.filters.value; }
   DEVICE Index groups() const { return tiling.output.side[GROUP].size; }
   DEVICE Index filters() const { return tiling.output.side[CHANNEL].size; }
   DEVICE Index channels() const { return tiling.input.side[CHANNEL].size; }
@@ -55,37 +62,45 @@ struct Block {
     return bias_at(g < groups() && f < filters() ? bias : nullptr, tiling.bias.at(0, g, f));
   }
 
-  // A correlation: calls `prepare()` while each chunk of channels loads, and then `compute()`.
+  // Calls `prepare(stage)` before it waits for each stage, and then `compute(stage)`.
   template <class Prepare, class Compute>
-  DEVICE void for_each_chunk(const X* x, Prepare prepare, Compute compute) {
-    input.locate(of_input, tiling.edges.boundary), output.locate(of_output, CONSTANT);
-    __syncthreads();
+  DEVICE void for_each_stage(const X* x, const W* dy, Prepare prepare, Compute compute) const {
+    Stage loading = first, computing = first;
 #pragma unroll 1
-    while (true) {
-      input.load(x, of_input, tiling.edges);
-      prepare();
-      wait_for_patches();
-      compute();
-      bool last = !InputMover::uses(CHANNEL) || ++of_input[CHANNEL] == tiling.chunks.value;
-      if (!last) input.locate(of_input, tiling.edges.boundary);
-      __syncthreads();
-      if (last) break;
+    for (bool primed = BUFFERS == 1; computing.patch < tiling.all_patches; primed = true) {
+      bool loads = BUFFERS == 1 || loading.patch < tiling.all_patches;
+      Digits of_x = digits(loading, loading.chunk), of_y = digits(loading, filter_block);
+      if (loads) {
+        input.in(loading.buffer).locate(of_x, tiling.edges.boundary);
+        if (WEIGHT_GRADIENT) output.in(loading.buffer).locate(of_y, CONSTANT);
+      }
+      if (BUFFERS == 2) prepare(computing), wait_for_patches();
+      else __syncthreads();
+      if (loads) {
+        input.in(loading.buffer).load(x, of_x, tiling.edges);
+        load_gradient(output.in(loading.buffer), dy, of_y);
+      }
+      if (BUFFERS == 1) prepare(computing), wait_for_patches();
+      if (primed) compute(computing);
+      computing = BUFFERS == 2 ? loading : next(loading);
+      loading = next(loading);
     }
   }
 
-  // A weight gradient: calls `compute()` on each of this split's patches of x and dy.
-  template <class Gradient, class Compute>
-  DEVICE void for_each_patch(const X* x, const Gradient* dy, Compute compute) {
-#pragma unroll 1
-    for (int index = split; index < tiling.tiles; index += tiling.splits) {
-      move_to(index);
-      input.locate(of_input, tiling.edges.boundary), output.locate(of_output, CONSTANT);
-      __syncthreads();
-      input.load(x, of_input, tiling.edges), output.load(dy, of_output, tiling.edges);
-      wait_for_patches();
-      compute();
-    }
+  DEVICE bool ends_patch(Stage stage) const {
+    return !InputMover::uses(CHANNEL) || stage.chunk + 1 == tiling.chunks.value;
+  }
+
+  // Writes a correlation's patch. `spill(mover, digits)` puts the sums where the stage's x was, and
+  // ends with a barrier.
+  template <class Result, class Spill>
+  DEVICE void write_patch(Result* y, const Scalars& scalars, Stage stage, Spill spill) const {
+    OutputMover mover = output.in(stage.buffer);
+    Digits of_y = digits(stage, filter_block);
+    mover.locate(of_y, CONSTANT);
     __syncthreads();
+    spill(mover, of_y);
+    mover.store(y, of_y, scalars);
   }
 
   // Writes this split's share of dw: `sum(group, filter, channel, tap)` for the whole block.
@@ -97,9 +112,10 @@ struct Block {
       Tap tap(u32(i) % TAPS);
       int group = u32(i) / TAPS, channel = take(group, tiling.chunk);
       int filter = take(group, tiling.filters);
-      Index g = first_group() + group, f = first_filter() + filter, c = first_channel() + channel;
+      Index g = first_group() + group, f = first_filter() + filter;
+      Index c = first.chunk * tiling.chunk.value + channel;
       if (g < groups() && f < filters() && c < channels())
-        write(dw + split * tiling.split_stride + tiling.w.at(f, g, c, tap),
+        write(dw + first.patch * tiling.split_stride + tiling.w.at(f, g, c, tap),
               sum(group, filter, channel, tap), scalars);
     }
   }
@@ -109,37 +125,22 @@ struct Block {
     return OutputMover::uses(d) ? take(index, tiling.patches[d]) : 0;
   }
 
-  DEVICE void move_to(int index) {
+  DEVICE Digits digits(Stage stage, int channel) const {
+    Digits digits = {{0, group_block, channel}};
 #pragma unroll
-    for (int d = WIDTH; d >= DEPTH; --d) of_input[d] = of_output[d] = take_patch(index, d);
-    of_input[SAMPLE] = of_output[SAMPLE] = index;
-  }
-};
-
-// N sums on two levels, because equal terms round the same way every time: after CHAIN steps the
-// `fresh` sums move into totals. A CHAIN of 0 is a sum too short to need that.
-template <class T, int N, class Total = T>
-struct Sums {
-  T fresh[N] = {};
-  Total total[CHAIN ? N : 1] = {};
-  int steps = 0;
-
-  DEVICE void start(int i, T bias) {
-    if constexpr (CHAIN > 0) total[i] = convert<Total>(bias);
-    else fresh[i] = bias;
+    for (int d = WIDTH; d >= DEPTH; --d) digits.at[d] = take_patch(stage.patch, d);
+    digits.at[SAMPLE] = stage.patch;
+    return digits;
   }
 
-  DEVICE void end_step() {
-    if constexpr (CHAIN > 0) {
-      if (CHAIN > 1 && ++steps < CHAIN) return;
-      steps = 0;
-#pragma unroll
-      for (int i = 0; i < N; ++i) total[i] = total[i] + convert<Total>(fresh[i]), fresh[i] = T{};
-    }
+  DEVICE Stage next(Stage stage) const {
+    int buffer = BUFFERS == 2 ? tiling.buffer_bytes - stage.buffer : 0;
+    if (!WEIGHT_GRADIENT && !ends_patch(stage)) return {stage.patch, stage.chunk + 1, buffer};
+    return {stage.patch + int(tiling.splits), first.chunk, buffer};
   }
 
-  DEVICE T operator[](int i) const {
-    if constexpr (CHAIN > 1) return convert<T>(total[i] + convert<Total>(fresh[i]));
-    else return CHAIN ? convert<T>(total[i]) : fresh[i];
+  template <class GradientMover>
+  DEVICE void load_gradient(GradientMover mover, const W* dy, const Digits& of_y) const {
+    if constexpr (WEIGHT_GRADIENT) mover.load(dy, of_y, tiling.edges);
   }
 };

@@ -43,11 +43,13 @@ from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
 
 MOST_THREADS = 256
 MOST_SCRATCH = 64 << 20
+WAVES = np.array([0, 1, 2, 3, 5, 8, 1e9])  # beyond the fewest that are possible
 SHAPES_KEPT = 2  # for each tile, and each number of tiles in a patch
 
 
 class Method(abc.ABC):
     source: ClassVar[tuple[str, str]]
+    entry_width = 1  # the cells along the last axis that are read together
 
     @staticmethod
     @abc.abstractmethod
@@ -122,10 +124,8 @@ class Method(abc.ABC):
         cuts = self.cuts()
         if not len(cuts):
             return []
-        work = self.work(cuts)
-        seconds = cost.seconds(self.card, work)
-        possible = np.flatnonzero(work.blocks < 2**31)
-        best = possible[np.argsort(seconds[possible], kind="stable")[:count]].tolist()
+        seconds = cost.seconds(self.card, self.work(cuts))
+        best = np.argsort(seconds, kind="stable")[:count].tolist()
         return [
             (seconds.item(i), functools.partial(self.candidate, cuts.one(i), seconds.item(i)))
             for i in best
@@ -150,8 +150,9 @@ class Method(abc.ABC):
         )
         outputs = counts[1:] * tile
         x = np.vstack([counts[0], cuts.groups, cuts.channels, self.spans(outputs, taps)])
-        if self.x.fastest == WIDTH:
-            x[WIDTH] = rounded_up(x[WIDTH], self.x.vector)
+        x[WIDTH] = rounded_up(
+            x[WIDTH], max(self.entry_width, self.x.vector * (self.x.fastest == WIDTH))
+        )
         return x, np.vstack([counts[0], cuts.groups, cuts.filters, outputs])
 
     def shaped(self, tiles: Cuts, least: int, most: int, multiple: Any = 1) -> Cuts:
@@ -206,24 +207,44 @@ class Method(abc.ABC):
         channels: Many = units * unit
         return channels
 
-    def fill_chunks(
-        self, cuts: Cuts, extra: Many, skewed: Callable[[Many], Many], share: float = 1
-    ) -> None:
+    def buffered(self, cuts: Cuts) -> Cuts:
+        """Each cut with one buffer, and also with two if its loads are asynchronous."""
+        loaded = (self.x, self.y) if self.c.weight_gradient else (self.x,)
+        choices = Cuts.of(
+            buffers=(1, 2)[: 1 + (self.card.arch >= 80 and all(o.copies for o in loaded))]
+        )
+        return cuts.paired(choices, np.ones((len(cuts), len(choices)), bool))
+
+    def cut_channels(
+        self, cuts: Cuts, fixed: Many, skewed: Callable[[Many], Many], share: float = 1
+    ) -> Cuts:
         """Give a correlation's patches as many channels as do not crowd out a block.
 
-        Each channel takes `extra` bytes, and blocks may fill this `share` of shared memory.
+        `fixed` bytes follow the buffers, and blocks may fill this `share` of shared memory.
         """
-        cuts.channels = np.ones(len(cuts))
+        cuts.fixed, cuts.channels = fixed, np.ones(len(cuts))
         x_cells, y_cells = self.patches(cuts)
         x_table, y_table = UNIT * self.x.rows(x_cells), UNIT * self.y.rows(y_cells)
-        growing = x_table * (self.x.fastest == WIDTH)
-        tables, y = x_table + y_table - growing, skewed(self.y.rough_bytes(y_cells))
+        cuts.x_table = x_table * (self.x.fastest == WIDTH)  # for each channel
+        cuts.tables, cuts.y_bytes = (
+            x_table + y_table - cuts.x_table,
+            skewed(self.y.rough_bytes(y_cells)),
+        )
         x_cells[CHANNEL] = unit = self._channel_unit()
-        x = skewed(self.x.rough_bytes(x_cells)) / unit + extra
-        blocks = np.maximum(cost.resident(self.card, cuts.threads, cuts.registers, y + tables), 1)
-        room = share * self.card.shared_per_multiprocessor / blocks - 2048 - tables
-        cuts.channels = self.chunk(room / (x + growing))
-        cuts.shared = np.maximum(x * cuts.channels, y) + tables + growing * cuts.channels
+        cuts.x_bytes = skewed(self.x.rough_bytes(x_cells)) / unit
+
+        cuts = self.buffered(cuts)
+        least = cuts.fixed + cuts.buffers * (cuts.y_bytes + cuts.tables)
+        blocks = np.maximum(cost.resident(self.card, cuts.threads, cuts.registers, least), 1)
+        room = (
+            share * self.card.shared_per_multiprocessor / blocks - 1536 - cuts.fixed
+        ) / cuts.buffers
+        cuts.channels = self.chunk((room - cuts.tables) / (cuts.x_bytes + cuts.x_table))
+        patch = np.maximum(cuts.x_bytes * cuts.channels, cuts.y_bytes)
+        cuts.shared = cuts.fixed + cuts.buffers * (
+            patch + cuts.tables + cuts.x_table * cuts.channels
+        )
+        return self.fits(cuts)
 
     def _channel_unit(self) -> int:
         return self.x.vector if self.x.fastest == CHANNEL else 1
@@ -238,76 +259,61 @@ class Method(abc.ABC):
         counts: Many = np.ceil(np.array(operand.sizes)[:, None] / cells)
         return counts
 
-    def correlation_work(
-        self, cuts: Cuts, cycles: Many, wavefronts: Many, instructions: Many, other_seconds: Any = 0
-    ) -> cost.Work:
-        x, y = self.patches(cuts)
-        chunks = np.ceil(self.c.channels / cuts.channels)
-        stores = self.y.moves(y, cuts.threads, may_copy=False)
-        moves = self._loads(self.x, x, cuts).times(chunks).plus(stores._replace(waits=0 * chunks))
-        blocks = self.counts_of(y, self.y).prod(0)
-        resident = cost.resident(self.card, cuts.threads, cuts.registers, cuts.shared)
-        other_seconds += finish.seconds(self.c, 1)
-        return cost.Work(
-            blocks,
-            cuts.threads,
-            resident,
-            chunks,
-            cycles,
-            wavefronts,
-            instructions,
-            moves,
-            self._bytes(),
-            other_seconds,
-        )
-
-    def split(self, cuts: Cuts, most_patches: Many) -> Cuts:
-        """Share a weight gradient's patches among blocks; each may sum `most_patches` accurately."""
+    def split(self, cuts: Cuts, most_patches: Any = np.inf) -> Cuts:
+        """Share the patches among blocks. In a weight gradient, each may sum `most_patches`."""
         counts = self.counts_of(self.patches(cuts)[1], self.y)
-        owners = counts[GROUP] * counts[CHANNEL] * np.ceil(self.c.channels / cuts.channels)
-        patches = counts[0] * counts[DEPTH:].prod(0)
-        room = self.card.multiprocessors * cost.resident(
-            self.card, cuts.threads, cuts.registers, cuts.shared
-        )
-        swapped = self.c.swapped()
-        affordable = min(
-            finish.most_splits(swapped), max(MOST_SCRATCH // finish.bytes_per_split(swapped), 1)
-        )
-        # A few waves of blocks may fill the card better than one, but each block has to finish up.
-        fewest = np.ceil(patches / np.maximum(np.floor(most_patches), 1))
-        waves = np.ceil(fewest * owners / room) + np.arange(4)[:, None]
-        each = np.ceil(patches / np.clip(np.floor(waves * room / owners), 1, affordable))
+        owners, patches = counts[GROUP] * counts[CHANNEL], counts[0] * counts[DEPTH:].prod(0)
+        cuts.resident = cost.resident(self.card, cuts.threads, cuts.registers, cuts.shared)
+        room, most_splits = self.card.multiprocessors * cuts.resident, np.inf
+        if self.c.weight_gradient:
+            owners, swapped = owners * np.ceil(self.c.channels / cuts.channels), self.c.swapped()
+            scratch = max(MOST_SCRATCH // finish.bytes_per_split(swapped), 1)
+            most_splits = min(finish.most_splits(swapped), scratch)
+        # More waves of blocks may fill the card better than one, but each has to start and finish.
+        fewest = np.ceil(patches / np.clip(np.floor(most_patches), 1, patches))
+        waves = np.ceil(fewest * owners / room) + WAVES[:, None]
+        each = np.ceil(patches / np.clip(np.floor(waves * room / owners), 1, most_splits))
         splits = np.ceil(patches / each)
-        choice = (np.ceil(splits * owners / room) * (each + 1)).argmin(0), np.arange(len(cuts))
-        cuts.splits, cuts.stages, cuts.blocks = (
-            splits[choice],
-            each[choice],
-            splits[choice] * owners,
+        overhead = 1 if self.c.weight_gradient else 0.3
+        choice = (
+            (np.ceil(splits * owners / room) * (each + overhead)).argmin(0),
+            np.arange(len(cuts)),
         )
-        return cuts.where((cuts.stages <= most_patches) & (patches < 2**30))
+        cuts.splits, cuts.each, cuts.blocks = splits[choice], each[choice], splits[choice] * owners
+        cuts.all_patches = patches
+        return cuts.where((cuts.each <= most_patches) & (patches < 2**30) & (cuts.blocks < 2**31))
 
-    def gradient_work(
-        self, cuts: Cuts, cycles: Many, wavefronts: Many, instructions: Many
+    def total_work(
+        self, cuts: Cuts, cycles: Many, wavefronts: Many, setup: Many, closing: Any = 0
     ) -> cost.Work:
-        """`cycles` and `wavefronts` are for one patch."""
-        x, y = self.patches(cuts)
-        stages = cuts.stages
-        moves = self._loads(self.x, x, cuts).plus(self._loads(self.y, y, cuts)).times(stages)
-        weights = cuts.groups * cuts.filters * cuts.channels * self.c.taps
-        instructions = instructions + 80 * np.ceil(weights / cuts.threads)
-        resident = cost.resident(self.card, cuts.threads, cuts.registers, cuts.shared)
-        closing = finish.seconds(self.c.swapped(), cuts.splits)
+        """From a warp's `cycles` and `wavefronts` for a patch, and a thread's other instructions:
+        `setup` for the block, and `closing` for each patch."""
+        c, (x, y) = self.c, self.patches(cuts)
+        chunks: Any = 1
+        if c.weight_gradient:
+            moves = self._loads(self.x, x, cuts).plus(self._loads(self.y, y, cuts))
+            weights = cuts.groups * cuts.filters * cuts.channels * c.taps
+            setup = setup + 80 * np.ceil(weights / cuts.threads)
+            others = finish.seconds(c.swapped(), cuts.splits)
+        else:
+            chunks, others = np.ceil(c.channels / cuts.channels), finish.seconds(c, 1)
+            stores = self.y.moves(y, cuts.threads, may_copy=False)._replace(waits=0 * chunks)
+            moves = self._loads(self.x, x, cuts).times(chunks).plus(stores)
         return cost.Work(
             cuts.blocks,
             cuts.threads,
-            resident,
-            stages,
-            stages * cycles,
-            stages * wavefronts,
-            instructions,
+            cuts.resident,
+            cuts.buffers,
+            setup,
+            cuts.each,
+            cuts.all_patches / cuts.splits,
+            chunks,
+            cycles,
+            wavefronts,
+            closing,
             moves,
             self._bytes(),
-            closing,
+            others,
         )
 
     def _loads(self, operand: Operand, cells: Many, cuts: Cuts) -> cost.Moves:
@@ -334,6 +340,19 @@ class Method(abc.ABC):
         constants: Constants = {n: ",".join(map(str, (*line, t, b))) for n, line, t, b in lines}
         return constants | {"CELL_TYPE": parameters.c_type(self.x.cell)}
 
+    def _buffer(self, x: Layout, y: Layout) -> list[int]:
+        """Where a buffer has its two tables, and where it ends.
+
+        The patch of y follows that of x in a weight gradient, and otherwise takes its place.
+        """
+        patches = x.bytes + y.bytes if self.c.weight_gradient else max(x.bytes, y.bytes)
+        rows = self.x.rows(x.cells), self.y.rows(y.cells)
+        return [patches, patches + UNIT * rows[0], patches + UNIT * sum(rows)]
+
+    def buffer_bytes(self, cut: Cuts, layouts: Sequence[Layout]) -> int:
+        size: int = cut.buffers * self._buffer(*layouts)[-1]
+        return size
+
     def launches(
         self,
         cut: Cuts,
@@ -345,21 +364,18 @@ class Method(abc.ABC):
     ) -> tuple[tuple[Launch, ...], tuple[int, ...]]:
         """The kernel and any that closes its sums, and the scratch of that.
 
-        The patch of x starts shared memory. That of y follows in a weight gradient, and otherwise
-        takes its place. `shared_bytes` are all but the tables, and `params` follow the `Tiling`.
-        `w` replaces the filters and the strides of their taps.
+        `shared_bytes` include the buffers, and `params` follow the `Tiling`. `w` replaces the
+        filters and the strides of their taps.
         """
         c, route, (x, y) = self.c, self.route, layouts
         if c.weight_gradient:
             route = finish.route(c.swapped(), self.card, cut.splits, SCRATCH)
             c = route.correlation.swapped()
         filters, tap_strides = w or (c.w, [a.w_stride for a in c.axes])
-        x_table = rounded_up(shared_bytes, UNIT)
-        y_table = x_table + UNIT * self.x.rows(x.cells)
+        x_table, y_table, buffer_bytes = self._buffer(x, y)
         steps = [n * a.stride // a.up for n, a in zip(y.cells[DEPTH:], c.axes, strict=True)]
         counts = list(map(ceil_div, self.y.sizes, y.cells))
         chunks, patches = ceil_div(c.channels, cut.channels), counts[0] * math.prod(counts[DEPTH:])
-        splits = cut.splits if c.weight_gradient else 1
 
         firsts = [0, 0, 0, *(-lead for lead in self.leads)]
         head = self.x.parameters(x, firsts, [*x.cells[:DEPTH], *steps], [0, x_table], cut.threads)
@@ -369,7 +385,14 @@ class Method(abc.ABC):
             head += divisor(count)
         for count in (cut.channels, cut.groups, cut.filters):
             head += small_divisor(count)
-        head += [cut.threads, patches, splits, route.split_stride, *parameters.edges(c)]
+        head += [
+            cut.threads,
+            patches,
+            cut.splits,
+            buffer_bytes,
+            route.split_stride,
+            *parameters.edges(c),
+        ]
         head += [*parameters.view(filters), *tap_strides, *parameters.view(c.bias)]
         constants = constants | {
             "WEIGHT_GRADIENT": c.weight_gradient,
@@ -377,15 +400,13 @@ class Method(abc.ABC):
             if c.weight_gradient or self.blends
             else "Y",
             "BLENDS": self.blends,
+            "BUFFERS": cut.buffers,
             "EXTENDED": c.extends,
             "FILLED": c.fill != 0,
             "INPUT_PATCH": self.x.constants(x),
             "OUTPUT_PATCH": self.y.constants(y),
             "THREAD_BOUND": 128 * (512 // cut.registers),
         }
-        blocks = (
-            counts[GROUP] * counts[CHANNEL] * (chunks * splits if c.weight_gradient else patches)
-        )
         arrays = (c.x, c.y, c.bias, c.w) if c.weight_gradient else (c.x, filters, c.bias, c.y)
         numbers = parameters.Numbers(
             c.dtype,
@@ -396,7 +417,6 @@ class Method(abc.ABC):
                 *(s + n for s, n in zip(self.x.sizes, x.cells, strict=True)),
             ),
         )
-        total = y_table + UNIT * self.y.rows(y.cells)
         launch = parameters.launch(
             self.source,
             self.card,
@@ -404,9 +424,9 @@ class Method(abc.ABC):
             arrays,
             constants,
             head + params,
-            blocks,
+            cut.blocks,
             cut.threads,
-            total,
+            shared_bytes,
             self.most_shared,
         )
         return (launch, *route.launches), route.scratch
