@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,7 +107,8 @@ class Correlation:
     weight_gradient: bool  # y is given, and w is to be found
     tf32: bool
     workspace_limit: int
-    problem: Problem  # what it was lowered from
+    blends: bool  # alpha and beta may differ from 1 and 0
+    problem: Problem = field(compare=False)  # what it was lowered from
 
     @property
     def folds(self) -> bool:
@@ -137,6 +138,12 @@ class Correlation:
     @property
     def outputs(self) -> int:
         return math.prod([size for size, _ in self.output_sizes])
+
+    @property
+    def bytes(self) -> int:
+        """Of x and y together."""
+        inputs = self.batch * self.groups * self.channels * math.prod([a.inputs for a in self.axes])
+        return inputs * self.x.dtype.itemsize + self.outputs * self.y.dtype.itemsize
 
     @property
     def taps(self) -> int:
@@ -265,7 +272,7 @@ def lower(problem: Problem, workspace_limit: int) -> Correlation:
         groups=settings.groups,
         filters=filters,
         channels=channels,
-        axes=_merge_pointwise(axes, unshared) or (Axis(),),
+        axes=(tuple(axes) if unshared else merge_pointwise(axes)) or (Axis(),),
         x=x,
         w=w,
         y=y,
@@ -278,6 +285,7 @@ def lower(problem: Problem, workspace_limit: int) -> Correlation:
         weight_gradient=unknown == "w",
         tf32=settings.precision == "tf32",
         workspace_limit=workspace_limit,
+        blends=problem.blends,
         problem=problem,
     )
     return c if c.weight_gradient or unshared else _lift_pointwise(c)
@@ -288,7 +296,7 @@ def no_bias(dtype: np.dtype[Any]) -> View:
     return View(NOTHING, dtype, 0, 0, 0, 0)
 
 
-def _merge_pointwise(axes: list[Axis], unshared: Unshared) -> tuple[Axis, ...]:
+def merge_pointwise(axes: list[Axis]) -> tuple[Axis, ...]:
     """Join neighbouring axes that the filter does not span, where they are one run of memory."""
 
     def joins(outer: Axis, inner: Axis) -> bool:
@@ -298,7 +306,7 @@ def _merge_pointwise(axes: list[Axis], unshared: Unshared) -> tuple[Axis, ...]:
 
     merged: list[Axis] = []
     for axis in axes:
-        if merged and not unshared and joins(merged[-1], axis):
+        if merged and joins(merged[-1], axis):
             size = merged.pop().inputs * axis.inputs
             axis = axis._replace(inputs=size, outputs=size)
         merged.append(axis)

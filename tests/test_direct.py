@@ -8,7 +8,8 @@ import pytest
 
 import cupyconv as cc
 from cupyconv import planner
-from cupyconv.raw_kernels import direct, parameters
+from cupyconv.raw_kernels import direct, finish, parameters
+from cupyconv.raw_kernels.direct import cost
 
 import host
 from support import (
@@ -39,7 +40,7 @@ CASES = {
 @pytest.fixture(params=METHODS)
 def method(request, tuned_device, monkeypatch):
     for methods in ("CORRELATE", "WEIGHT_GRADIENT"):
-        kept = [m for m in getattr(direct, methods) if m.source[1].startswith(request.param)]
+        kept = tuple(m for m in getattr(direct, methods) if m.source[1].startswith(request.param))
         monkeypatch.setattr(direct, methods, kept)
     return request.param
 
@@ -47,7 +48,7 @@ def method(request, tuned_device, monkeypatch):
 def run(device, method, direction, arrays, **options):
     function, *args = arguments(direction, *arrays)
     plan = cc.plan(function, *args, algo="direct", **options)
-    assert f"launch   {method}_" in str(plan)
+    assert f"launch   {method}" in str(plan)
     return device.get(function(*args, algo="direct", **options))
 
 
@@ -93,6 +94,13 @@ def test_complex_and_integers(device, method, dtype):
 )
 def test_channels_last(device, method, case, dtype):
     check(device, method, case, dtype, channels_last_view)
+
+
+def test_large_depthwise_filters_copy_channels_last_data(tuned_device, monkeypatch):
+    monkeypatch.setattr(finish, "MEMORY_BYTES_PER_SECOND", 1e20)
+    monkeypatch.setattr(cost, "SECTOR", 1e3)
+    case = (2, 36, 15, 21), (36, 1, 9, 9), {"padding": 3, "groups": 36}
+    check(tuned_device, "relayout", case, BFLOAT16, channels_last_view, PASSES[2:])
 
 
 def test_reversed_and_unaligned_views(device, method):

@@ -74,7 +74,7 @@ def _arithmetic(c: Correlation, card: Card) -> tuple[np.dtype[Any], bool]:
     """The type that cuDNN is given, and whether it may round float32 to TF32."""
     tf32 = c.tf32 and c.dtype == np.float32
     # alpha may bring a sum that overflows float16 back into range. TF32 holds float16 exactly.
-    widened = c.dtype == np.float16 and c.problem.blends
+    widened = c.dtype == np.float16 and c.blends
     widened |= c.dtype.name == "bfloat16" and card.arch < 80
     dtype, tf32 = (np.dtype(np.float32), True) if widened else (c.dtype, tf32)
     terms: float = c.solved_for_y().terms

@@ -19,6 +19,7 @@ LANES = 32  # leaves a block 8 outputs, which fill a sector
 # H100: a launch that depends on the one before, and then the rate at which sums are read.
 LAUNCH_SECONDS = 3e-6
 BYTES_PER_SECOND = 1.5e12
+MEMORY_BYTES_PER_SECOND = 2.7e12  # of a kernel that streams whole vectors
 
 
 class Route(NamedTuple):

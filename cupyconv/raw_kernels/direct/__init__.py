@@ -1,45 +1,56 @@
 """The direct engine: few channels, small groups, depthwise filters and single images.
 
 Two methods serve each pass: a register-tiled `stencil`, and a `band` product on tensor cores. All
-four stage patches in the same way (`patch`, `tiling`), list their cuts (`search`), and are ranked
-by `cost`. The general kernel takes whatever they cannot, and the tiny calls.
+four stage patches in the same way (`patch`, `tiling`), list their cuts (`method`, `search`), and
+are ranked by `cost`. The general kernel takes whatever they cannot, and the tiny calls.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
 
-from cupyconv.candidate import Candidate, Card, Launch
-from cupyconv.lowering import Correlation
+from cupyconv.candidate import SCRATCH, Candidate, Card, Launch
+from cupyconv.lowering import Axis, Correlation, View
 from cupyconv.raw_kernels import finish, general
+from cupyconv.raw_kernels.direct import relayout
 from cupyconv.raw_kernels.direct.band_correlate import BandCorrelate
 from cupyconv.raw_kernels.direct.band_weight_gradient import BandWeightGradient
+from cupyconv.raw_kernels.direct.method import Method, Offer
 from cupyconv.raw_kernels.direct.stencil_correlate import StencilCorrelate
 from cupyconv.raw_kernels.direct.stencil_weight_gradient import StencilWeightGradient
-from cupyconv.raw_kernels.direct.tiling import Method
 
 CORRELATE: tuple[type[Method], ...] = (StencilCorrelate, BandCorrelate)
 WEIGHT_GRADIENT: tuple[type[Method], ...] = (StencilWeightGradient, BandWeightGradient)
 
 MOST_WEIGHTS = 2**24  # of one filter; also bounds the steps that are compiled in
+MOST_THIN = 24  # with more channels and more filters than this, gemm is quicker
 SPARES = 2  # a cut knows its shared memory only roughly, and may turn out not to fit
-MOST_THIN = 24  # with more channels and more filters than this, gemm is always quicker
+LEAST_ROUNDED, LEAST_ROUNDED_BATCH = 192, 8
 
 
 def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
-    plain = general.candidate(c, card)
-    if not _is_worth_a_search(c, plain):
-        return [plain]
+    found = [general.candidate(c, card)]
+    if not _is_worth_a_search(c, found[0]):
+        return found
     c = c.in_three_axes()
-    methods = WEIGHT_GRADIENT if c.weight_gradient else CORRELATE
-    offers = [o for m in methods if m.takes(c, card) for o in m(c, card).offers(count + SPARES)]
-    built = (build() for _, build in sorted(offers, key=lambda offer: offer[0]))
-    return [plain, *itertools.islice(filter(_fits, built), count)]
-
-
-def _fits(candidate: Candidate) -> bool:
-    launches = [step for step in candidate.launches if isinstance(step, Launch)]
-    return all(launch.shared_bytes <= launch.kernel.shared_bytes for launch in launches)
+    found += itertools.islice(_tuned(c, card, count, SCRATCH), count)
+    if copies := relayout.channels_first(c, card):
+        after = _tuned(copies.correlation, card, count, SCRATCH + len(copies.scratch))
+        found += [
+            Candidate(
+                rest.algo,
+                f"copies to channels-first; {rest.method}",
+                copies.seconds + rest.seconds,
+                copies.launches + rest.launches,
+                copies.scratch + rest.scratch,
+            )
+            for rest in itertools.islice(after, count)
+        ]
+    return found
 
 
 def _is_worth_a_search(c: Correlation, plain: Candidate) -> bool:
@@ -50,3 +61,56 @@ def _is_worth_a_search(c: Correlation, plain: Candidate) -> bool:
         return False
     has_gemm = "gemm" in c.problem.settings.recipe.engines and c.dtype.kind not in "iu"
     return not has_gemm or min(c.channels, c.filters) <= MOST_THIN
+
+
+def _tuned(c: Correlation, card: Card, count: int, scratch: int) -> Iterator[Candidate]:
+    """The quickest first. Similar sizes keep to one kernel, which also shortens the search."""
+    methods = WEIGHT_GRADIENT if c.weight_gradient else CORRELATE
+    offers, typical = [], _typical(c) if count == 1 else None
+    if typical and (like := _typical_offer(typical, card, methods)):
+        offers = type(like.method)(c, card, scratch).offers(count + SPARES, like)
+    for offer in offers or _offers(c, card, methods, count + SPARES, scratch):
+        candidate = offer.method.candidate(offer.cut, offer.seconds)
+        launches = [step for step in candidate.launches if isinstance(step, Launch)]
+        if all(launch.shared_bytes <= launch.kernel.shared_bytes for launch in launches):
+            yield candidate
+
+
+def _offers(
+    c: Correlation, card: Card, methods: tuple[type[Method], ...], count: int, scratch: int
+) -> list[Offer]:
+    able = [method(c, card, scratch) for method in methods if method.takes(c, card)]
+    return sorted((o for method in able for o in method.offers(count)), key=lambda o: o.seconds)
+
+
+@functools.lru_cache(maxsize=256)
+def _typical_offer(c: Correlation, card: Card, methods: tuple[type[Method], ...]) -> Offer | None:
+    return next(iter(_offers(c, card, methods, 1, SCRATCH)), None)
+
+
+def _typical(c: Correlation) -> Correlation | None:
+    """The problem with its large sizes rounded to powers of two; None if it has none.
+
+    Long strides keep only their alignment, which is all that the search asks of them.
+    """
+
+    def rounded(size: int, least: int) -> int:
+        return size if size < least else 1 << round(math.log2(size))
+
+    def stride(step: int) -> int:
+        return step if abs(step) < LEAST_ROUNDED else LEAST_ROUNDED + math.gcd(step, 16)
+
+    def view(v: View) -> View:
+        return v._replace(outer=stride(v.outer), group=stride(v.group), channel=stride(v.channel))
+
+    def axis(a: Axis) -> Axis:
+        outputs = rounded(a.outputs, LEAST_ROUNDED)
+        if a.outputs >= LEAST_ROUNDED:
+            a = a._replace(inputs=outputs * a.stride // a.up + 1, outputs=outputs)
+        return a._replace(x_stride=stride(a.x_stride), y_stride=stride(a.y_stride))
+
+    small = c.batch < LEAST_ROUNDED_BATCH and max(a.outputs for a in c.axes) < LEAST_ROUNDED
+    if small or c.folds:
+        return None
+    batch, axes = rounded(c.batch, LEAST_ROUNDED_BATCH), tuple(map(axis, c.axes))
+    return replace(c, batch=batch, axes=axes, x=view(c.x), y=view(c.y))

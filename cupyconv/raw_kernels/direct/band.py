@@ -9,6 +9,7 @@ import numpy as np
 
 from cupyconv.candidate import Card
 from cupyconv.lowering import Correlation
+from cupyconv.raw_kernels.direct.method import Method
 from cupyconv.raw_kernels.direct.patch import (
     BANKS,
     CHANNEL,
@@ -21,7 +22,6 @@ from cupyconv.raw_kernels.direct.patch import (
     Operand,
 )
 from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, balanced, triples, up_to
-from cupyconv.raw_kernels.direct.tiling import Method
 from cupyconv.raw_kernels.formats import format_for
 from cupyconv.raw_kernels.parameters import Constants
 
@@ -63,7 +63,7 @@ class Band(Method):
         self.entry_channels = entry_cells if self.x.inner == CHANNEL else 1
         self.entry_width = entry_cells // self.entry_channels
 
-    def tiles(self, most_slides: int) -> Cuts:
+    def all_tiles(self, most_slides: int) -> Cuts:
         """Every tile, with each number of row tiles that it can use, and each axis to slide on."""
         c = self.c
         sizes = [

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cupyconv.arrays import dense_steps
-from cupyconv.candidate import SCRATCH, Candidate, Launch
+from cupyconv.candidate import Candidate, Launch
 from cupyconv.lowering import View, no_bias
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.direct import cost
@@ -22,9 +22,9 @@ from cupyconv.raw_kernels.direct.band import (
     Band,
     Spread,
 )
+from cupyconv.raw_kernels.direct.method import MOST_SCRATCH
 from cupyconv.raw_kernels.direct.patch import CHANNEL, UNIT, WIDTH, small_divisor
 from cupyconv.raw_kernels.direct.search import Cuts, Many, balanced, kind_of
-from cupyconv.raw_kernels.direct.tiling import MOST_SCRATCH
 from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
 
 PACK_SOURCE, PACK_THREADS = ("direct/band_pack.cu", "band_pack"), 128
@@ -36,10 +36,10 @@ NO_PAIRS, ROW_PAIRS, TILE_PAIRS = range(3)
 
 class BandCorrelate(Band):
     source = ("direct/band_correlate.cu", "band_correlate")
+    rates = cost.BAND_CORRELATE
 
-    def cuts(self) -> Cuts:
+    def cuts(self, tiles: Cuts) -> Cuts:
         c = self.c
-        tiles = self._tiles()
         cuts = self.shaped(tiles, 8, 1024, 8 * tiles.column_tiles / tiles.run.prod(0))
         cuts.tile_warps = cuts.counts.prod(0) / (8 * cuts.column_tiles)
         groups = Cuts.of(groups=self.group_choices(MOST_WARPS))
@@ -62,8 +62,8 @@ class BandCorrelate(Band):
         )
         return self.split(cuts.where(short & (cuts.band_bytes + self._copy_bytes(cuts) <= room)))
 
-    def _tiles(self) -> Cuts:
-        c, fmt, cuts = self.c, self.format, self.tiles(MOST_PLANES)
+    def tiles(self) -> Cuts:
+        c, fmt, cuts = self.c, self.format, self.all_tiles(MOST_PLANES)
         # Odd runs are for small images: large ones gain little, and would need more kernels.
         small = [a.outputs < 128 * a.up for a in c.axes[:2]]
         warps = Cuts.of(column_tiles=(4, 6, 7, 8, 12, 14, 16))
@@ -87,7 +87,9 @@ class BandCorrelate(Band):
         planes = (cuts.column_tiles - 1) * cuts.slide_step + cuts.slides
         held = np.where(sliding, cuts.column_tiles * cuts.slide_step + 2, 5) * 2 * fmt.planes
         sums = cuts.row_tiles * cuts.column_tiles * fmt.sum_bytes * (1 + cuts.two_levels)
-        cuts.registers = cost.register_limit(sums + 4 * loads * cuts.ahead + held + 28)
+        cuts.registers = cost.register_limit(
+            sums + 4 * loads * cuts.ahead + held + 28 + 4 * cuts.row_tiles
+        )
         mma = cuts.row_tiles * cuts.column_tiles * cuts.slides
         cuts.step_cycles = self.step_cycles(
             mma, 2 * planes, loads * cuts.slides + 6, cuts.two_levels
@@ -119,7 +121,8 @@ class BandCorrelate(Band):
         packing = finish.LAUNCH_SECONDS + 2 * cuts.band_bytes / finish.BYTES_PER_SECOND
         wavefronts = steps * cuts.wavefronts + sums * max(self.y.cell.itemsize / 4, 0.7)
         setup = 50 * cuts.row_tiles + 40 * np.ceil(STEP * cuts.steps / cuts.threads)
-        work = self.total_work(cuts, steps * cuts.step_cycles, wavefronts, setup, 2 * sums)
+        mma = steps * cuts.slides * sums / 4 * self.format.mma_cycles
+        work = self.total_work(cuts, (mma, steps * cuts.step_cycles, wavefronts), setup, 2 * sums)
         sectors = steps * cuts.slides * cuts.groups * self._slide_bytes(cuts) / 32
         return work._replace(band_sectors=sectors, other_seconds=work.other_seconds + packing)
 
@@ -133,7 +136,7 @@ class BandCorrelate(Band):
         x, y = self.layouts(cut, [gathered, entries], [spilled, rows])
 
         outer, channel, *taps = dense_steps([c.filters, c.channels, *(a.taps for a in c.axes)])
-        start, slot = cut.band_bytes // c.dtype.itemsize, SCRATCH + len(self.route.scratch)
+        start, slot = cut.band_bytes // c.dtype.itemsize, self.scratch + len(self.route.scratch)
         dense = View(slot, c.dtype, start, outer, outer * c.filters, channel)
         params = self.tile_parameters(cut, spread, [x, y])
         params += [*small_divisor(cut.tile_warps), cut.steps, self.buffer_bytes(cut, [x, y])]

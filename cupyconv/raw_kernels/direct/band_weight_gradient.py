@@ -28,10 +28,11 @@ TILES_KEPT = 3  # for each limit on registers
 
 class BandWeightGradient(Band):
     source = ("direct/band_weight_gradient.cu", "band_weight_gradient")
+    rates = cost.BAND_WEIGHT_GRADIENT
 
-    def cuts(self) -> Cuts:
+    def cuts(self, tiles: Cuts) -> Cuts:
         lanes = STEP * self.pair
-        cuts = self.shaped(self._tiles(), lanes, POWERS[-1], lanes)
+        cuts = self.shaped(tiles, lanes, POWERS[-1], lanes)
         warps = Cuts.of(tile_warps=POWERS[:4], groups=self.group_choices(MOST_WARPS))
         run = cuts.run.prod(0)[:, None]
         steps = cuts.counts.prod(0)[:, None] / (lanes * run * warps.tile_warps)
@@ -49,9 +50,9 @@ class BandWeightGradient(Band):
         cuts = self.fits(cuts)
         return self.split(cuts, self.format.retire_steps / (cuts.steps * cuts.run.prod(0)))
 
-    def _tiles(self) -> Cuts:
+    def tiles(self) -> Cuts:
         c, fmt = self.c, self.format
-        cuts = self.tiles(8)
+        cuts = self.all_tiles(8)
         runs = [self._run(axis.outputs) for axis in c.axes]
         cuts.run = np.where(self.along(cuts), np.array(runs)[:, None], 1)
         self._weigh(cuts, np.ceil(c.channels * cuts.window / 8))
@@ -78,7 +79,7 @@ class BandWeightGradient(Band):
             + 8
         )
         corners = (2 * cuts.row_tiles + cuts.column_tiles) * (1 + 2 * self.pair * sliding)
-        cuts.registers = cost.register_limit(sums + held + corners + 20)
+        cuts.registers = cost.register_limit(sums + held + corners + np.where(sliding, 22, 34))
         steps = (
             cuts.entry_warps * np.ceil(c.channels / cuts.channels) / (c.channels * run * self.pair)
         )
@@ -115,8 +116,10 @@ class BandWeightGradient(Band):
 
     def work(self, cuts: Cuts) -> cost.Work:
         closing = (20 * cuts.row_tiles * cuts.slides + 40) * cuts.column_tiles
-        cycles, wavefronts = cuts.steps * cuts.step_cycles, cuts.steps * cuts.wavefronts
-        return self.total_work(cuts, cycles, wavefronts, closing)
+        mma = cuts.row_tiles * cuts.column_tiles * cuts.slides * cuts.run.prod(0)
+        arithmetic = cuts.steps * mma * self.format.mma_cycles
+        loop = arithmetic, cuts.steps * cuts.step_cycles, cuts.steps * cuts.wavefronts
+        return self.total_work(cuts, loop, closing)
 
     def candidate(self, cut: Cuts, seconds: float) -> Candidate:
         spread = self.spread(cut, 2 + self.pair)

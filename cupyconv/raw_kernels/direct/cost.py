@@ -16,28 +16,49 @@ from cupyconv.raw_kernels import finish
 from cupyconv.raw_kernels.direct.search import Many
 
 CLOCK = 1.75e9
-MEMORY_BYTES_PER_SECOND = 2.7e12
 REGISTERS = (64, 80, 96, 128, 168, 255)  # the limits that whole warps on each scheduler allow
 # Instructions of one thread.
-PER_ROW = 13.0  # for each of its dimensions
-PER_COLUMN = 35.0
-PER_ITEM = 9.0
-PER_CELL = 1.5
-PER_STAGE = 60.0
-PER_BLOCK = 200.0
-COMPUTE = 1.1  # the arithmetic's own stalls
-WAVEFRONT = 1.1
-ITEM_WAVEFRONTS = 2.0  # of a warp: the table, and the pass through L1
-SECTOR = 1.2  # of L2, with all multiprocessors at work
-BAND_SECTOR = 0.7  # some are still in L1
-RUN = 1.0
-DELAY = 1.5  # an instruction's share of its own warp's time
-MOVE_DELAY = 3.0
-STAGE = 1500.0
-BUFFERED_STAGE = 500.0
-WAIT = 700.0
-BLOCK = 1000.0
-SHARPNESS = 3.0
+PER_ROW = 7.0  # for each of its dimensions
+PER_COLUMN = 3.8
+PER_ITEM = 1.6
+PER_CELL = 1.9
+ITEM_WAVEFRONTS = 6.7  # of a warp: the table, and the pass through L1
+# Of L2, with all multiprocessors at work.
+SECTOR = 1.2
+BAND_SECTOR = 0.14  # some are still in L1
+RUN = 0.78
+MEMORY = 0.7
+MOVE_DELAY = 4.7  # an instruction's share of its own warp's time
+WAIT = 670.0
+IMBALANCE = 0.4  # the weight of the scheduler with the most warps
+# How nearly the longest limit hides the others: at least, and more for each doubling of the
+# resident blocks, for a second buffer, and for each doubling of the waves.
+SHARPNESS = 1.5
+OVERLAP_BLOCKS = 0.14
+OVERLAP_BUFFERS = 0.077
+OVERLAP_WAVES = 0.032
+TAIL = 0.03  # of a block's time, during which the card drains
+LAUNCH = 15000.0
+
+
+class Rates(NamedTuple):
+    """The constants that differ from kernel to kernel."""
+
+    arithmetic: float  # what a cycle of it takes of its scheduler
+    others: float  # likewise, for the main loop's other instructions
+    delay: float  # and what both take of their own warp's time
+    wavefront: float
+    per_stage: float  # instructions
+    per_block: float  # instructions
+    stage: float  # waiting for loads
+    buffered_stage: float
+    crowded: float  # the extra time when warps have all the registers that they can
+
+
+STENCIL_CORRELATE = Rates(0.98, 3.0, 0.82, 0.16, 18.0, 17.0, 1600.0, 1600.0, 0.04)
+STENCIL_WEIGHT_GRADIENT = Rates(1.0, 2.4, 0.4, 0.21, 34.0, 630.0, 1600.0, 260.0, 0.077)
+BAND_CORRELATE = Rates(0.47, 0.86, 2.6, 1.2, 24.0, 390.0, 1200.0, 260.0, 0.0094)
+BAND_WEIGHT_GRADIENT = Rates(0.52, 2.4, 0.57, 0.57, 29.0, 740.0, 1300.0, 210.0, 0.025)
 
 
 class Moves(NamedTuple):
@@ -65,14 +86,16 @@ class Work(NamedTuple):
     blocks: Many
     threads: Many
     resident: Many
+    registers: Many
     buffers: Many
     setup: Many  # instructions of a thread, once
     most_patches: Many  # of a block
     patches: Many  # on average
     # For each patch:
     stages: Any
-    cycles: Many  # of one warp's arithmetic
-    wavefronts: Many  # likewise
+    arithmetic: Many  # cycles of one warp
+    cycles: Many  # of its whole main loop
+    wavefronts: Many  # of that loop
     closing: Any  # instructions of a thread
     moves: Moves
     # For the whole launch:
@@ -95,31 +118,34 @@ def resident(card: Card, threads: Many, registers: Many, shared: Any = 0) -> Man
     return blocks
 
 
-def seconds(card: Card, work: Work) -> Many:
+def seconds(card: Card, rates: Rates, work: Work) -> Many:
     moves, warps = work.moves, work.threads / 32
     moving = PER_ROW * moves.rows + PER_COLUMN * moves.columns + PER_ITEM * moves.items
-    moving = (
-        (moving + PER_CELL * moves.handled) / work.threads + PER_STAGE * work.stages + work.closing
-    )
-    setup = PER_BLOCK + work.setup
-    slots = (COMPUTE * work.cycles + moving + setup / work.patches) * warps / 4
-    wavefronts = work.wavefronts * warps + moves.wavefronts + ITEM_WAVEFRONTS * moves.items / 32
-    traffic = SECTOR * moves.sectors + BAND_SECTOR * work.band_sectors + RUN * moves.runs
-    waiting = np.where(work.buffers == 1, STAGE, BUFFERED_STAGE) * work.stages + WAIT * moves.waits
-    path = (DELAY * work.cycles + MOVE_DELAY * moving + waiting) * work.most_patches
-    path += BLOCK + MOVE_DELAY * setup
+    moving = (moving + PER_CELL * moves.handled) / work.threads
+    moving += rates.per_stage * work.stages + work.closing
+    setup = rates.per_block + work.setup
+    loop = rates.arithmetic * work.arithmetic + rates.others * (work.cycles - work.arithmetic)
+    loop *= 1 + rates.crowded * (work.registers / REGISTERS[-1]) ** 2
 
     queue = np.ceil(work.blocks / card.multiprocessors)
+    together = np.minimum(queue, work.resident)
+    each = warps * together / 4  # warps of a scheduler
+    slots = (loop + moving + setup / work.patches) * warps / 4 * (np.ceil(each) / each) ** IMBALANCE
+    wavefronts = rates.wavefront * work.wavefronts * warps
+    wavefronts += moves.wavefronts + ITEM_WAVEFRONTS * moves.items / 32
+    traffic = SECTOR * moves.sectors + BAND_SECTOR * work.band_sectors + RUN * moves.runs
+    waiting = np.where(work.buffers == 1, rates.stage, rates.buffered_stage) * work.stages
+    path = rates.delay * loop + MOVE_DELAY * moving + waiting + WAIT * moves.waits
+    path = path * work.most_patches + MOVE_DELAY * setup
+
     waves = np.maximum(queue / work.resident, 1)
     # Few waves stay in step, so that the last takes as long as a whole one.
     waves += (np.ceil(waves) - waves) / waves
     queue *= work.patches
-    limits = (
-        waves * path,
-        queue * slots,
-        queue * wavefronts * WAVEFRONT,
-        np.maximum(queue * traffic, work.memory_bytes * (CLOCK / MEMORY_BYTES_PER_SECOND)),
-    )
-    cycles = sum(limit**SHARPNESS for limit in limits) ** (1 / SHARPNESS)
-    time: Many = cycles / CLOCK + finish.LAUNCH_SECONDS + work.other_seconds
+    memory = MEMORY * work.memory_bytes * (CLOCK / finish.MEMORY_BYTES_PER_SECOND)
+    limits = waves * path, queue * slots, queue * wavefronts, np.maximum(queue * traffic, memory)
+    sharpness = SHARPNESS + OVERLAP_BLOCKS * np.log2(together) + OVERLAP_WAVES * np.log2(waves)
+    sharpness += OVERLAP_BUFFERS * (work.buffers - 1)
+    cycles = sum(limit**sharpness for limit in limits) ** (1 / sharpness) * (1 + TAIL / waves)
+    time: Many = (cycles + LAUNCH) / CLOCK + work.other_seconds
     return time

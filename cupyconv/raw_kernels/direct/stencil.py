@@ -12,6 +12,7 @@ from cupyconv.lowering import Correlation
 from cupyconv.options import Order
 from cupyconv.raw_kernels import parameters
 from cupyconv.raw_kernels.direct import cost
+from cupyconv.raw_kernels.direct.method import Method
 from cupyconv.raw_kernels.direct.patch import (
     BANKS,
     DEPTH,
@@ -32,7 +33,6 @@ from cupyconv.raw_kernels.direct.search import (
     triples,
     up_to,
 )
-from cupyconv.raw_kernels.direct.tiling import Method
 from cupyconv.raw_kernels.parameters import Constants
 
 MOST_INSTRUCTIONS = 2000  # in an unrolled step, which has to stay in the instruction cache
@@ -56,9 +56,6 @@ class Stencil(Method):
         narrow = c.dtype if self.across and c.dtype.kind not in "iu" else self.value
         self.x.hold(narrow, self.across)
         self.y.hold(narrow if c.weight_gradient else self.stored, self.across)
-
-    def __init__(self, c: Correlation, card: Card) -> None:
-        super().__init__(c, card)
         self.vector = 1 if self.across else UNIT // self.value.itemsize
         self.words = self.value.itemsize / 4
         # Of a load from a patch.
@@ -77,7 +74,7 @@ class Stencil(Method):
         )
         self.product_cycles = self.product_instructions * (1 if real == "f" else 2)
 
-    def tiles(self, filters: list[int], widths: tuple[int, ...]) -> Cuts:
+    def all_tiles(self, filters: list[int], widths: tuple[int, ...]) -> Cuts:
         """Every tile with every box, and what one step of a thread takes."""
         depth, height, width = self.c.axes
         sizes = [
@@ -170,7 +167,7 @@ class Stencil(Method):
     def _layout(
         self, operand: Operand, cells: list[int], steps: list[int], cut: Cuts, rows_first: bool
     ) -> Layout:
-        """Skew each dimension so that its threads go on through the banks where the last stopped."""
+        """Skew each dimension so that its threads take the banks after those of the last."""
         samples, depths, heights, widths = cut.counts
         lanes = {HEIGHT: heights, DEPTH: depths, SAMPLE: samples, GROUP: cut.groups}
         before = 1 if rows_first else widths  # threads that come before a dimension's second

@@ -9,10 +9,10 @@ import numpy as np
 from cupyconv.candidate import Candidate
 from cupyconv.options import Order
 from cupyconv.raw_kernels.direct import cost
+from cupyconv.raw_kernels.direct.method import MOST_THREADS
 from cupyconv.raw_kernels.direct.patch import UNIT, small_divisor
 from cupyconv.raw_kernels.direct.search import POWERS, Cuts, balanced, rounded_up, up_to
 from cupyconv.raw_kernels.direct.stencil import Stencil, whole_warps
-from cupyconv.raw_kernels.direct.tiling import MOST_THREADS
 from cupyconv.raw_kernels.parameters import divisor
 
 MOST_UNROLLED_LINE = 17
@@ -21,10 +21,11 @@ PER_WEIGHT = 45  # instructions to stage those of one tap
 
 class StencilCorrelate(Stencil):
     source = ("direct/stencil_correlate.cu", "stencil_correlate")
+    rates = cost.STENCIL_CORRELATE
 
-    def cuts(self) -> Cuts:
+    def cuts(self, tiles: Cuts) -> Cuts:
         c = self.c
-        cuts = self.shaped(self._tiles(), 1, MOST_THREADS)
+        cuts = self.shaped(tiles, 1, MOST_THREADS)
         lanes = Cuts.of(lanes=up_to(c.filters, POWERS[:6]), groups=self.group_choices(32))
         threads = cuts.counts.prod(0)[:, None] * (lanes.lanes * lanes.groups)
         needed = np.ceil(c.filters / cuts.thread_filters)[:, None]
@@ -39,10 +40,10 @@ class StencilCorrelate(Stencil):
         weights = cuts.groups * cuts.lanes * c.channels * self._channel_bytes(cuts)
         return self.split(self.cut_channels(cuts, weights, lambda size: self.skewed(size, cuts)))
 
-    def _tiles(self) -> Cuts:
+    def tiles(self) -> Cuts:
         c = self.c
         flat = c.axes[0].outputs == c.axes[1].outputs == 1
-        cuts = self.tiles(self.filter_choices(), (1, 3, 5, 7) if flat else (1, 2, 3, 4))
+        cuts = self.all_tiles(self.filter_choices(), (1, 3, 5, 7) if flat else (1, 2, 3, 4))
         cuts.taps = np.repeat(self.taps, len(cuts), 1)
         terms = np.ceil(
             cuts.box / self.up * np.gcd(self.up.astype(int), self.dilation.astype(int))
@@ -114,7 +115,9 @@ class StencilCorrelate(Stencil):
         setup = weights * (PER_WEIGHT + 5 * cuts.thread_filters)
         closing = (2.5 if self.across else 1.5) * sums * self.words
         wavefronts = c.channels * cuts.wavefronts * self.conflicts(cuts) + sums * self.words
-        return self.total_work(cuts, c.channels * cuts.cycles, wavefronts, setup, closing)
+        products = sums * c.channels * c.taps / self.up.prod()
+        loop = products * self.product_cycles, c.channels * cuts.cycles, wavefronts
+        return self.total_work(cuts, loop, setup, closing)
 
     def candidate(self, cut: Cuts, seconds: float) -> Candidate:
         layouts, channels = self.layouts(cut), self.c.channels

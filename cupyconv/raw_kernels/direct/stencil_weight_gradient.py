@@ -8,10 +8,10 @@ import numpy as np
 
 from cupyconv.candidate import Candidate
 from cupyconv.raw_kernels.direct import cost
+from cupyconv.raw_kernels.direct.method import MOST_THREADS
 from cupyconv.raw_kernels.direct.patch import small_divisor
 from cupyconv.raw_kernels.direct.search import POWERS, Cuts, balanced, up_to
 from cupyconv.raw_kernels.direct.stencil import FLOAT_CHAIN, Stencil, whole_warps
-from cupyconv.raw_kernels.direct.tiling import MOST_THREADS
 
 TEAM = 8  # threads that add up their sums by shuffles
 MOST_OWNERS = MOST_THREADS // TEAM
@@ -21,10 +21,11 @@ PER_TILE = 40  # instructions to find it
 
 class StencilWeightGradient(Stencil):
     source = ("direct/stencil_weight_gradient.cu", "stencil_weight_gradient")
+    rates = cost.STENCIL_WEIGHT_GRADIENT
 
-    def cuts(self) -> Cuts:
+    def cuts(self, tiles: Cuts) -> Cuts:
         c, team = self.c, self._team()
-        cuts = self.shaped(self._tiles(), team, 512)
+        cuts = self.shaped(tiles, team, 512)
         owned = Cuts.of(
             channels=sorted({self.chunk(most) for most in up_to(c.channels, POWERS[:6])}),
             lanes=up_to(c.filters, POWERS[:6]),
@@ -33,17 +34,17 @@ class StencilWeightGradient(Stencil):
         )
         owned = owned.where((owned.groups == 1) | (owned.channels >= c.channels))
         owners = cuts.boxes[:, None] * (owned.channels * owned.lanes * owned.groups)
-        sharers, tiles = owned.threads / owners, cuts.counts.prod(0)[:, None]
+        sharers, count = owned.threads / owners, cuts.counts.prod(0)[:, None]
         needed = np.ceil(c.filters / cuts.thread_filters)[:, None]
-        allowed = (sharers >= team) & (sharers < 2 * tiles) & (tiles <= MOST_TURNS * sharers)
+        allowed = (sharers >= team) & (sharers < 2 * count) & (count <= MOST_TURNS * sharers)
         cuts = cuts.paired(owned, allowed & (owned.lanes < 2 * needed))
         cuts.lanes = balanced(np.ceil(c.filters / cuts.thread_filters), cuts.lanes)
         cuts.filters = cuts.lanes * cuts.thread_filters
-        owners, tiles = cuts.boxes * cuts.channels * cuts.lanes * cuts.groups, cuts.counts.prod(0)
+        owners, count = cuts.boxes * cuts.channels * cuts.lanes * cuts.groups, cuts.counts.prod(0)
         cuts.sharers = team * balanced(
-            np.ceil(tiles / team), np.floor(cuts.threads / owners / team)
+            np.ceil(count / team), np.floor(cuts.threads / owners / team)
         )
-        cuts.threads, cuts.turns = whole_warps(owners * cuts.sharers), np.ceil(tiles / cuts.sharers)
+        cuts.threads, cuts.turns = whole_warps(owners * cuts.sharers), np.ceil(count / cuts.sharers)
         x, y, tables = self.rough_bytes(cuts)
         cuts.buffer = self.skewed(x, cuts) + self.skewed(y, cuts) + tables
         cuts = self.buffered(cuts)
@@ -62,8 +63,8 @@ class StencilWeightGradient(Stencil):
     def _two_levels(self) -> bool:
         return self.chain == FLOAT_CHAIN
 
-    def _tiles(self) -> Cuts:
-        cuts = self.tiles(self.filter_choices(), (1, 2, 3, 4))
+    def tiles(self) -> Cuts:
+        cuts = self.all_tiles(self.filter_choices(), (1, 2, 3, 4))
         boxes = np.ceil(self.taps / cuts.box)
         cuts.taps, cuts.boxes = boxes * cuts.box, boxes.prod(0)
         cuts = cuts.where((cuts.boxes <= MOST_OWNERS) & (cuts.tile.prod(0) <= FLOAT_CHAIN))
@@ -93,7 +94,8 @@ class StencilWeightGradient(Stencil):
         turns = cuts.turns / cuts.boxes  # each thread takes one box
         closing = (2 if self.across else 8) * self.words * cuts.thread_filters * cuts.box.prod(0)
         wavefronts = turns * cuts.wavefronts * self.conflicts(cuts)
-        return self.total_work(cuts, turns * cuts.cycles, wavefronts, closing)
+        loop = cuts.turns * cuts.products * self.product_cycles, turns * cuts.cycles, wavefronts
+        return self.total_work(cuts, loop, closing)
 
     def candidate(self, cut: Cuts, seconds: float) -> Candidate:
         layouts = self.layouts(cut)

@@ -1,9 +1,10 @@
 // How the direct kernels cut a problem into patches, and a block's walk over its own.
 // tiling.py is the planner's side.
 //
-// A block keeps to some groups and filters, and takes every `splits`-th patch of positions. A
-// *stage* loads one patch of x, for one chunk of channels. A correlation takes all the chunks in
-// turn, and a weight gradient keeps to one. With two BUFFERS, the next stage loads during this one.
+// A block keeps to some groups and filters, and takes one patch of positions, or if it PERSISTS
+// every `splits`-th. A *stage* loads one patch of x, for one chunk of channels. A correlation takes
+// all the chunks in turn, and a weight gradient keeps to one. With two BUFFERS, the next stage
+// loads during this one.
 #pragma once
 #include "patch.cuh"
 
@@ -82,6 +83,7 @@ struct Block {
       }
       if (BUFFERS == 1) prepare(computing), wait_for_patches();
       if (primed) compute(computing);
+      if (!PERSISTS && primed && ends_patch(computing)) break;
       computing = BUFFERS == 2 ? loading : next(loading);
       loading = next(loading);
     }

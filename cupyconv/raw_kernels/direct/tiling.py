@@ -1,29 +1,19 @@
-"""What the direct methods share: the planner's side of window.cuh and tiling.cuh.
-
-Every method's cuts have these columns: `tile` and `taps` (three each; a weight gradient's stencil
-rounds its taps up to whole boxes), `counts` (tiles of a patch along the batch and the three axes),
-the `groups`, `filters` and `channels` of a patch, `threads` and `registers`. A
-`run` (three) is the tiles that a patch has to take together.
-"""
+"""The planner's side of window.cuh and tiling.cuh: a problem's patches, and a launch over them."""
 
 from __future__ import annotations
 
 import abc
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
-from cupyconv.candidate import RESULT, SCRATCH, Candidate, Card, Launch
+from cupyconv.candidate import RESULT, SCRATCH, Card, Launch
 from cupyconv.lowering import Correlation, View, sum_type
 from cupyconv.raw_kernels import finish, parameters
-from cupyconv.raw_kernels.direct import cost
 from cupyconv.raw_kernels.direct.patch import (
-    CHANNEL,
     DEPTH,
-    GROUP,
     UNIT,
     WIDTH,
     Layout,
@@ -31,48 +21,25 @@ from cupyconv.raw_kernels.direct.patch import (
     small_divisor,
 )
 from cupyconv.raw_kernels.direct.search import (
-    POWERS,
-    SHAPES,
     Cuts,
-    Many,
-    balanced,
     rounded_up,
-    up_to,
 )
 from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
 
-MOST_THREADS = 256
-MOST_SCRATCH = 64 << 20
-WAVES = np.array([0, 1, 2, 3, 5, 8, 1e9])  # beyond the fewest that are possible
-SHAPES_KEPT = 2  # for each tile, and each number of tiles in a patch
 
-
-class Method(abc.ABC):
+class Tiling(abc.ABC):
     source: ClassVar[tuple[str, str]]
-    entry_width = 1  # the cells along the last axis that are read together
-
-    @staticmethod
-    @abc.abstractmethod
-    def takes(c: Correlation, card: Card) -> bool: ...
-
-    @abc.abstractmethod
-    def cuts(self) -> Cuts: ...
-
-    @abc.abstractmethod
-    def work(self, cuts: Cuts) -> cost.Work: ...
-
-    @abc.abstractmethod
-    def candidate(self, cut: Cuts, seconds: float) -> Candidate: ...
 
     @abc.abstractmethod
     def hold(self) -> None:
         """Say how the patches of x and y are held."""
 
-    def __init__(self, c: Correlation, card: Card) -> None:
-        self.card, self.value = card, sum_type(c.dtype)
+    def __init__(self, c: Correlation, card: Card, scratch: int = SCRATCH) -> None:
+        """`scratch` is the first array of that kind that is free."""
+        self.card, self.scratch, self.value = card, scratch, sum_type(c.dtype)
         self.route = finish.Route(c, 0, (), ())
         if not c.weight_gradient:
-            self.route = finish.route(c, card, 1, SCRATCH)
+            self.route = finish.route(c, card, 1, scratch)
         self.c = c = self.route.correlation
         self.most_shared = card.shared_per_multiprocessor - 1024
 
@@ -103,7 +70,7 @@ class Method(abc.ABC):
             used,
         )
 
-        self.blends = c.problem.blends and self.c.y.array == RESULT
+        self.blends = c.blends and c.y.array == RESULT
         self.stored = self.value if self.blends else c.y.dtype  # as a correlation's sums wait
         self.hold()
 
@@ -118,221 +85,6 @@ class Method(abc.ABC):
             ..., None
         ]
         self.positions = np.array([c.batch, *outputs], float)[:, None]
-
-    def offers(self, count: int) -> list[tuple[float, Callable[[], Candidate]]]:
-        """The quickest cuts: their seconds, and how to build each, which takes a while."""
-        cuts = self.cuts()
-        if not len(cuts):
-            return []
-        seconds = cost.seconds(self.card, self.work(cuts))
-        best = np.argsort(seconds, kind="stable")[:count].tolist()
-        return [
-            (seconds.item(i), functools.partial(self.candidate, cuts.one(i), seconds.item(i)))
-            for i in best
-        ]
-
-    def spans(self, outputs: Many, taps: Many) -> Many:
-        """The cells of x, along each axis, that so many outputs and taps reach."""
-        reach = (outputs - 1) * self.stride + (taps - 1) * self.dilation + self.phase
-        cells: Many = np.maximum(np.floor(reach / self.up + 1e-6), 0) + 1
-        return cells
-
-    def overhang(self, tile: Many) -> Many:
-        """The outputs of whole tiles, for each real one."""
-        outputs = self.positions[1:]
-        ratio: Many = (np.ceil(outputs / tile) * tile / outputs).prod(0)
-        return ratio
-
-    def patches(self, cuts: Cuts) -> tuple[Many, Many]:
-        """The cells of the patches of x and of y, along each dimension."""
-        counts, tile, taps = (
-            np.reshape(c, (len(c), -1)) for c in (cuts.counts, cuts.tile, cuts.taps)
-        )
-        outputs = counts[1:] * tile
-        x = np.vstack([counts[0], cuts.groups, cuts.channels, self.spans(outputs, taps)])
-        x[WIDTH] = rounded_up(
-            x[WIDTH], max(self.entry_width, self.x.vector * (self.x.fastest == WIDTH))
-        )
-        return x, np.vstack([counts[0], cuts.groups, cuts.filters, outputs])
-
-    def shaped(self, tiles: Cuts, least: int, most: int, multiple: Any = 1) -> Cuts:
-        """Give each tile its best patches of `least` to `most` runs, in powers of two.
-
-        `tiles.cycles` is what a warp spends on 32 tiles of one channel. The counts then
-        shrink where that needs no more patches, and leaves their product a `multiple`.
-        """
-        needed = np.ceil(self.positions / np.vstack([np.ones(len(tiles)), tiles.tile * tiles.run]))
-        sizes = SHAPES.counts.prod(0)
-        useful = (SHAPES.counts < 2 * needed.max(1, keepdims=True, initial=0)).all(0)
-        shapes = SHAPES.where(useful & (sizes >= least) & (sizes <= most))
-        chosen, shape = np.nonzero((shapes.counts[:, None] < 2 * needed[..., None]).all(0))
-        needed, counts = needed[:, chosen], shapes.counts[:, shape]
-        kind = chosen * 2 * most + counts.prod(0)
-        patches = np.ceil(needed / counts)
-        multiple = np.broadcast_to(multiple, len(tiles))[chosen]
-        for d, fewer in enumerate(np.ceil(needed / patches)):
-            counts[d] = np.where(
-                counts.prod(0) / counts[d] * fewer % multiple == 0, fewer, counts[d]
-            )
-
-        counts[1:] *= tiles.run[:, chosen]
-        outputs = counts[1:] * tiles.tile[:, chosen]
-        spans = self.spans(outputs, tiles.taps[:, chosen])
-        row = 24  # costs about as much as so many cells
-        moved = spans[0] * spans[1] * (spans[2] + row)
-        moved += outputs[0] * outputs[1] * (outputs[2] + row) * (self.c.filters / self.c.channels)
-        estimate = patches.prod(0) * (3 * counts[0] * moved + counts.prod(0) * tiles.cycles[chosen])
-        for operand, step in (
-            (self.x, outputs[2] * self.stride[2] / self.up[2]),
-            (self.y, outputs[2]),
-        ):
-            if operand.fastest == WIDTH:
-                estimate[step % operand.vector != 0] = np.inf
-        kept = Cuts(chosen=chosen, counts=counts).where(estimate < np.inf)
-        kept = kept.best(SHAPES_KEPT, estimate[estimate < np.inf], kind[estimate < np.inf])
-        cuts = tiles.at(kept.chosen)
-        cuts.counts = kept.counts
-        return cuts
-
-    def group_choices(self, most: int) -> list[int]:
-        """A patch takes several groups where they are neighbours in memory, or samples are few."""
-        interleaved = self.x.fastest != WIDTH or self.y.fastest != WIDTH
-        small = self.positions.prod() < 2**14
-        return up_to(min(self.c.groups, most), POWERS) if interleaved or small else [1]
-
-    def chunk(self, most: Any) -> Many:
-        """The channels of a patch, if `most` fit: whole vectors where they are neighbours."""
-        unit = self._channel_unit()
-        units = balanced(self.c.channels / unit, np.maximum(np.floor(most / unit), 1))
-        channels: Many = units * unit
-        return channels
-
-    def buffered(self, cuts: Cuts) -> Cuts:
-        """Each cut with one buffer, and also with two if its loads are asynchronous."""
-        loaded = (self.x, self.y) if self.c.weight_gradient else (self.x,)
-        choices = Cuts.of(
-            buffers=(1, 2)[: 1 + (self.card.arch >= 80 and all(o.copies for o in loaded))]
-        )
-        return cuts.paired(choices, np.ones((len(cuts), len(choices)), bool))
-
-    def cut_channels(
-        self, cuts: Cuts, fixed: Many, skewed: Callable[[Many], Many], share: float = 1
-    ) -> Cuts:
-        """Give a correlation's patches as many channels as do not crowd out a block.
-
-        `fixed` bytes follow the buffers, and blocks may fill this `share` of shared memory.
-        """
-        cuts.fixed, cuts.channels = fixed, np.ones(len(cuts))
-        x_cells, y_cells = self.patches(cuts)
-        x_table, y_table = UNIT * self.x.rows(x_cells), UNIT * self.y.rows(y_cells)
-        cuts.x_table = x_table * (self.x.fastest == WIDTH)  # for each channel
-        cuts.tables, cuts.y_bytes = (
-            x_table + y_table - cuts.x_table,
-            skewed(self.y.rough_bytes(y_cells)),
-        )
-        x_cells[CHANNEL] = unit = self._channel_unit()
-        cuts.x_bytes = skewed(self.x.rough_bytes(x_cells)) / unit
-
-        cuts = self.buffered(cuts)
-        least = cuts.fixed + cuts.buffers * (cuts.y_bytes + cuts.tables)
-        blocks = np.maximum(cost.resident(self.card, cuts.threads, cuts.registers, least), 1)
-        room = (
-            share * self.card.shared_per_multiprocessor / blocks - 1536 - cuts.fixed
-        ) / cuts.buffers
-        cuts.channels = self.chunk((room - cuts.tables) / (cuts.x_bytes + cuts.x_table))
-        patch = np.maximum(cuts.x_bytes * cuts.channels, cuts.y_bytes)
-        cuts.shared = cuts.fixed + cuts.buffers * (
-            patch + cuts.tables + cuts.x_table * cuts.channels
-        )
-        return self.fits(cuts)
-
-    def _channel_unit(self) -> int:
-        return self.x.vector if self.x.fastest == CHANNEL else 1
-
-    def fits(self, cuts: Cuts) -> Cuts:
-        """Those whose `shared` bytes, which are rough, leave room."""
-        room = cost.resident(self.card, cuts.threads, cuts.registers, 1.1 * cuts.shared) >= 1
-        return cuts.where(room)
-
-    def counts_of(self, cells: Many, operand: Operand) -> Many:
-        """How many patches of these cells cover an array, along each dimension."""
-        counts: Many = np.ceil(np.array(operand.sizes)[:, None] / cells)
-        return counts
-
-    def split(self, cuts: Cuts, most_patches: Any = np.inf) -> Cuts:
-        """Share the patches among blocks. In a weight gradient, each may sum `most_patches`."""
-        counts = self.counts_of(self.patches(cuts)[1], self.y)
-        owners, patches = counts[GROUP] * counts[CHANNEL], counts[0] * counts[DEPTH:].prod(0)
-        cuts.resident = cost.resident(self.card, cuts.threads, cuts.registers, cuts.shared)
-        room, most_splits = self.card.multiprocessors * cuts.resident, np.inf
-        if self.c.weight_gradient:
-            owners, swapped = owners * np.ceil(self.c.channels / cuts.channels), self.c.swapped()
-            scratch = max(MOST_SCRATCH // finish.bytes_per_split(swapped), 1)
-            most_splits = min(finish.most_splits(swapped), scratch)
-        # More waves of blocks may fill the card better than one, but each has to start and finish.
-        fewest = np.ceil(patches / np.clip(np.floor(most_patches), 1, patches))
-        waves = np.ceil(fewest * owners / room) + WAVES[:, None]
-        each = np.ceil(patches / np.clip(np.floor(waves * room / owners), 1, most_splits))
-        splits = np.ceil(patches / each)
-        overhead = 1 if self.c.weight_gradient else 0.3
-        choice = (
-            (np.ceil(splits * owners / room) * (each + overhead)).argmin(0),
-            np.arange(len(cuts)),
-        )
-        cuts.splits, cuts.each, cuts.blocks = splits[choice], each[choice], splits[choice] * owners
-        cuts.all_patches = patches
-        return cuts.where((cuts.each <= most_patches) & (patches < 2**30) & (cuts.blocks < 2**31))
-
-    def total_work(
-        self, cuts: Cuts, cycles: Many, wavefronts: Many, setup: Many, closing: Any = 0
-    ) -> cost.Work:
-        """From a warp's `cycles` and `wavefronts` for a patch, and a thread's other instructions:
-        `setup` for the block, and `closing` for each patch."""
-        c, (x, y) = self.c, self.patches(cuts)
-        chunks: Any = 1
-        if c.weight_gradient:
-            moves = self._loads(self.x, x, cuts).plus(self._loads(self.y, y, cuts))
-            weights = cuts.groups * cuts.filters * cuts.channels * c.taps
-            setup = setup + 80 * np.ceil(weights / cuts.threads)
-            others = finish.seconds(c.swapped(), cuts.splits)
-        else:
-            chunks, others = np.ceil(c.channels / cuts.channels), finish.seconds(c, 1)
-            stores = self.y.moves(y, cuts.threads, may_copy=False)._replace(waits=0 * chunks)
-            moves = self._loads(self.x, x, cuts).times(chunks).plus(stores)
-        return cost.Work(
-            cuts.blocks,
-            cuts.threads,
-            cuts.resident,
-            cuts.buffers,
-            setup,
-            cuts.each,
-            cuts.all_patches / cuts.splits,
-            chunks,
-            cycles,
-            wavefronts,
-            closing,
-            moves,
-            self._bytes(),
-            others,
-        )
-
-    def _loads(self, operand: Operand, cells: Many, cuts: Cuts) -> cost.Moves:
-        return operand.moves(cells, cuts.threads, may_copy=self.card.arch >= 80)
-
-    def _bytes(self) -> int:
-        return sum(math.prod(o.sizes) * o.view.dtype.itemsize for o in (self.x, self.y))
-
-    def cells(self, cut: Cuts) -> list[list[int]]:
-        return [cells[:, 0].astype(int).tolist() for cells in self.patches(cut)]
-
-    def rough_bytes(self, cuts: Cuts) -> tuple[Many, Many, Many]:
-        """Of the patches of x and y, and of both their tables."""
-        x, y = self.patches(cuts)
-        return (
-            self.x.rough_bytes(x),
-            self.y.rough_bytes(y),
-            UNIT * (self.x.rows(x) + self.y.rows(y)),
-        )
 
     def window_constants(self, tile: Sequence[int], box: Sequence[int]) -> Constants:
         names = ("DEPTH_LINE", "HEIGHT_LINE", "WIDTH_LINE")
@@ -369,7 +121,7 @@ class Method(abc.ABC):
         """
         c, route, (x, y) = self.c, self.route, layouts
         if c.weight_gradient:
-            route = finish.route(c.swapped(), self.card, cut.splits, SCRATCH)
+            route = finish.route(c.swapped(), self.card, cut.splits, self.scratch)
             c = route.correlation.swapped()
         filters, tap_strides = w or (c.w, [a.w_stride for a in c.axes])
         x_table, y_table, buffer_bytes = self._buffer(x, y)
@@ -401,6 +153,7 @@ class Method(abc.ABC):
             else "Y",
             "BLENDS": self.blends,
             "BUFFERS": cut.buffers,
+            "PERSISTS": cut.persists,
             "EXTENDED": c.extends,
             "FILLED": c.fill != 0,
             "INPUT_PATCH": self.x.constants(x),
@@ -430,18 +183,3 @@ class Method(abc.ABC):
             self.most_shared,
         )
         return (launch, *route.launches), route.scratch
-
-    def explain(self, cut: Cuts) -> str:
-        """What a block takes."""
-        outputs = [cut.counts[0], *(n * t for n, t in zip(cut.counts[1:], cut.tile, strict=True))]
-        parts = [f"{'x'.join(map(str, outputs))} positions"]
-        for count, name in (
-            (cut.groups, "groups"),
-            (cut.filters, "filters"),
-            (cut.channels, "channels"),
-        ):
-            parts += [f"{count} {name}"] * (count > 1)
-        split = (
-            f"; sum split {cut.splits} ways" if self.c.weight_gradient and cut.splits > 1 else ""
-        )
-        return f"{', '.join(parts)} at a time{split}"

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from cupyconv.candidate import Candidate, Card, UnsupportedError
 from cupyconv.lowering import Correlation
+from cupyconv.raw_kernels import finish
 from cupyconv.raw_kernels.formats import format_for
 from cupyconv.raw_kernels.gemm import correlate, weight_gradient
 
@@ -24,4 +25,6 @@ def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
     found = plan(c, card, format_for(c, card), count)
     if not found:
         raise UnsupportedError("would need too many blocks for this shape")
-    return found
+    # The model ranks cuts, which all move the same arrays, and so leaves that out.
+    moving = c.bytes / finish.MEMORY_BYTES_PER_SECOND
+    return [f._replace(seconds=(f.seconds**3 + (1.2 * moving) ** 3) ** (1 / 3)) for f in found]
