@@ -7,7 +7,7 @@ import pytest
 import scipy.signal
 
 import cupyconv as cc
-from cupyconv import signal
+from cupyconv import runtime, signal
 
 from support import assert_close, assert_like_scipy, random
 
@@ -184,8 +184,9 @@ def test_arrays_never_move_by_themselves(device):
 def test_the_method_follows_the_cost_in_any_rank_and_order(device):
     def method(first, second, dtype="f4"):
         one = device.put(np.ones(1, dtype))
+        xp, more = (runtime.cupy, {}) if device.real else (np, {"subok": True})
         return signal.choose_conv_method(
-            *(np.broadcast_to(one, s, subok=True) for s in (first, second)), "full"
+            *(xp.broadcast_to(one, s, **more) for s in (first, second)), "full"
         )
 
     assert method((2_000_000,), (10,)) == method((10,), (2_000_000,)) == "direct"

@@ -8,12 +8,10 @@ are ranked by `cost`. The general kernel takes whatever they cannot, and the tin
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
-from cupyconv.candidate import SCRATCH, Candidate, Card, Launch
+from cupyconv.candidate import SCRATCH, Candidate, Card
 from cupyconv.lowering import Axis, Correlation, View
 from cupyconv.raw_kernels import finish, general
 from cupyconv.raw_kernels.direct import relayout
@@ -28,7 +26,7 @@ WEIGHT_GRADIENT: tuple[type[Method], ...] = (StencilWeightGradient, BandWeightGr
 
 MOST_WEIGHTS = 2**24  # of one filter; also bounds the steps that are compiled in
 MOST_THIN = 24  # with more channels and more filters than this, gemm is quicker
-SPARES = 2  # a cut knows its shared memory only roughly, and may turn out not to fit
+SHORTLIST = 8  # cuts of each method that are laid out exactly
 LEAST_ROUNDED, LEAST_ROUNDED_BATCH = 192, 8
 
 
@@ -37,7 +35,7 @@ def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
     if not _is_worth_a_search(c, found[0]):
         return found
     c = c.in_three_axes()
-    found += itertools.islice(_tuned(c, card, count, SCRATCH), count)
+    found += _tuned(c, card, count, SCRATCH)
     if copies := relayout.channels_first(c, card):
         after = _tuned(copies.correlation, card, count, SCRATCH + len(copies.scratch))
         found += [
@@ -48,7 +46,7 @@ def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
                 copies.launches + rest.launches,
                 copies.scratch + rest.scratch,
             )
-            for rest in itertools.islice(after, count)
+            for rest in after
         ]
     return found
 
@@ -63,29 +61,28 @@ def _is_worth_a_search(c: Correlation, plain: Candidate) -> bool:
     return not has_gemm or min(c.channels, c.filters) <= MOST_THIN
 
 
-def _tuned(c: Correlation, card: Card, count: int, scratch: int) -> Iterator[Candidate]:
-    """The quickest first. Similar sizes keep to one kernel, which also shortens the search."""
+def _tuned(c: Correlation, card: Card, count: int, scratch: int) -> list[Candidate]:
+    """Similar sizes keep to one kernel, which also shortens the search."""
     methods = WEIGHT_GRADIENT if c.weight_gradient else CORRELATE
     offers, typical = [], _typical(c) if count == 1 else None
     if typical and (like := _typical_offer(typical, card, methods)):
-        offers = type(like.method)(c, card, scratch).offers(count + SPARES, like)
-    for offer in offers or _offers(c, card, methods, count + SPARES, scratch):
-        candidate = offer.method.candidate(offer.cut, offer.seconds)
-        launches = [step for step in candidate.launches if isinstance(step, Launch)]
-        if all(launch.shared_bytes <= launch.kernel.shared_bytes for launch in launches):
-            yield candidate
+        method = type(like.method)(c, card, scratch)
+        offers = method.offers(method.shortlist(SHORTLIST // 2, like))
+    offers = offers or _offers(c, card, methods, max(count, SHORTLIST), scratch)
+    best = sorted(offers, key=lambda offer: offer.seconds)[:count]
+    return [o.method.candidate(o.cut, o.layouts, o.seconds) for o in best]
 
 
 def _offers(
     c: Correlation, card: Card, methods: tuple[type[Method], ...], count: int, scratch: int
 ) -> list[Offer]:
     able = [method(c, card, scratch) for method in methods if method.takes(c, card)]
-    return sorted((o for method in able for o in method.offers(count)), key=lambda o: o.seconds)
+    return [offer for method in able for offer in method.offers(method.shortlist(count))]
 
 
 @functools.lru_cache(maxsize=256)
 def _typical_offer(c: Correlation, card: Card, methods: tuple[type[Method], ...]) -> Offer | None:
-    return next(iter(_offers(c, card, methods, 1, SCRATCH)), None)
+    return min(_offers(c, card, methods, SHORTLIST, SCRATCH), key=lambda o: o.seconds, default=None)
 
 
 def _typical(c: Correlation) -> Correlation | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import math
 from typing import Any, NamedTuple
 
@@ -40,6 +41,14 @@ class Spread(NamedTuple):
     lanes: Any
     warps: Any
     rest: Any
+
+
+class Access(NamedTuple):
+    """The cells that lanes meet are the sums of these. Each has a row of lanes for every sample."""
+
+    tiles: list[Any]
+    within: list[Any]
+    bytes: int
 
 
 class Band(Method):
@@ -171,14 +180,14 @@ class Band(Method):
     def row_cells(self, cut: Cuts, rows: Any) -> list[Any]:
         return [0, 0, *_digits(rows, cut.filters, cut.tile, self.y.inner == CHANNEL)]
 
-    def layouts(self, cut: Cuts, x_parts: list[Any], y_parts: list[Any]) -> list[Layout]:
-        """Skew the patches, so that some sample accesses meet few bank conflicts.
+    @abc.abstractmethod
+    def accesses(self, cut: Cuts) -> list[Access]:
+        """Samples of how a warp reads or writes each of the two patches."""
 
-        An access's cells are the sum of the parts, each with a row of lanes for every sample.
-        """
-        operands = (self.x, self.y)
-        widths = self._steps(cut)[2], cut.tile[2]
-        return list(map(_skewed, operands, self.cells(cut), widths, (x_parts, y_parts)))
+    def arrange(self, cut: Cuts) -> tuple[list[Layout], float]:
+        operands, widths = (self.x, self.y), (self._steps(cut)[2], cut.tile[2])
+        (x, conflicts), (y, _) = map(_skewed, operands, self.cells(cut), widths, self.accesses(cut))
+        return [x, y], conflicts / CONFLICTS
 
     def offsets(self, cells: list[list[Any]], layouts: list[Layout], length: int) -> list[int]:
         """An array of `Offsets`."""
@@ -238,33 +247,36 @@ def _digits(numbers: Any, channels: int, box: list[int], channels_inner: bool) -
     return [digits.pop(), *digits] if channels_inner else digits
 
 
-def _skewed(operand: Operand, cells: list[int], width: int, parts: list[Any]) -> Layout:
-    accessed = [sum(indices) for indices in zip(*parts, strict=True)]
-    periods = [1, 1, 1, 1, 1, 1 if operand.inner == WIDTH else width]
+def _skewed(operand: Operand, cells: list[int], width: int, access: Access) -> tuple[Layout, float]:
+    """The layout in which the samples meet the fewest bank conflicts, and how many those are."""
+    met = [tile + cell for tile, cell in zip(access.tiles, access.within, strict=True)]
+    apart = width * operand.cell.itemsize
+    splits_rows = operand.inner != WIDTH or apart % (2 * UNIT) == 0
+    periods = [1, 1, 1, 1, 1, width if splits_rows else 1]
     skews: dict[int, Any] = {}
 
     def laid_out() -> Layout:
         return operand.layout(cells, periods, lambda d, units: skews.get(d, 0))
 
+    conflicts = 1.0
     for d in (WIDTH, HEIGHT, DEPTH, SAMPLE, CHANNEL):
-        if (
-            d not in (operand.inner, operand.fastest)
-            and np.ndim(accessed[d])
-            and np.ptp(accessed[d], -1).any()
-        ):
+        free = splits_rows if d == WIDTH else d not in (operand.inner, operand.fastest)
+        if free and np.ndim(met[d]) and np.ptp(met[d], -1).any():
             skews[d] = np.arange(BANKS)[:, None, None]
             layout = laid_out()
-            wavefronts = _wavefronts(layout.offset(accessed), operand.cell.itemsize)
+            wavefronts = _wavefronts(layout.offset(met), access.bytes)
             skews[d] = int(np.argmin(wavefronts * np.sqrt(np.ravel(layout.bytes))))
-            if wavefronts[0] == 1:
+            conflicts = wavefronts[skews[d]]
+            if conflicts == 1:
                 break
-    return laid_out()
+    return laid_out(), conflicts
 
 
-def _wavefronts(offsets: Any, cell_bytes: int) -> Any:
-    """The mean over the samples, for each choice, of offsets (choice, sample, lane) in bytes."""
-    banks = 16 if cell_bytes == 8 else 32  # half a warp at a time reads two words each
-    words = np.sort(offsets.reshape(len(offsets), -1, banks) // (128 // banks))
+def _wavefronts(offsets: Any, size: int) -> Any:
+    """The mean over the samples, for each choice, of accesses at (choice, sample, lane)."""
+    size = max(size, 4)
+    banks = UNIT * BANKS // size  # and so many lanes are served together
+    words = np.sort(offsets.reshape(len(offsets), -1, banks) // size)
     distinct = np.diff(words, prepend=-1) != 0
     accesses = np.arange(words[..., 0].size).reshape(*words.shape[:2], 1)
     per_bank = np.bincount((accesses * banks + words % banks)[distinct], minlength=words.size)

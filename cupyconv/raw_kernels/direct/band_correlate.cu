@@ -14,8 +14,8 @@ struct Params {
 
 constexpr int PLANES = (COLUMN_TILES - 1) * SLIDE_STEP + SLIDES;
 constexpr int SLIDE_UNITS = ROW_TILES * Format::PLANES * 32;
-// One turn of the main loop is a step, or two that are short.
-constexpr int TURN_STEPS = SLIDES == 1 ? 2 : 1, TURN = TURN_STEPS * SLIDES;
+// One turn of the main loop is a step, or several that are short.
+constexpr int TURN_STEPS = SLIDES == 1 ? AHEAD : 1, TURN = TURN_STEPS * SLIDES;
 using WarpSums = Sums<Sum, ROW_TILES * COLUMN_TILES * 4>;
 
 // The band's fragments for one slide.
@@ -44,7 +44,7 @@ DEVICE void take_steps(const Params& p, WarpSums& sums, Fragments (&ahead)[AHEAD
         near = corner + entries.at[0], far = corner + entries.at[1];
         entries = load_shared<Pack<int, 2>>(table += 32);
       }
-      if (n < SLIDES || step + 1 < p.steps)
+      if (n < SLIDES || step + n < p.steps)
 #pragma unroll
         for (int j = 0; j < COLUMN_TILES; ++j) {
           int plane = j * SLIDE_STEP + slide, offset = p.tiles.column[plane].input;

@@ -19,18 +19,19 @@ from cupyconv.raw_kernels.direct.band import (
     MOST_WARPS,
     NO_AXIS,
     STEP,
+    Access,
     Band,
     Spread,
 )
 from cupyconv.raw_kernels.direct.method import MOST_SCRATCH
-from cupyconv.raw_kernels.direct.patch import CHANNEL, UNIT, WIDTH, small_divisor
+from cupyconv.raw_kernels.direct.patch import CHANNEL, UNIT, WIDTH, Layout, small_divisor
 from cupyconv.raw_kernels.direct.search import Cuts, Many, balanced, kind_of
 from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
 
 PACK_SOURCE, PACK_THREADS = ("direct/band_pack.cu", "band_pack"), 128
 MOST_MMA = 600  # in an unrolled step
 MOST_CHAINS = 100
-TILES_KEPT = 10
+TILES_KEPT = 4  # for each limit on registers
 NO_PAIRS, ROW_PAIRS, TILE_PAIRS = range(3)
 
 
@@ -60,13 +61,13 @@ class BandCorrelate(Band):
         short = np.where(
             cuts.two_levels, slides <= CHAIN * MOST_CHAINS, slides <= 2 * self.format.retire_steps
         )
-        return self.split(cuts.where(short & (cuts.band_bytes + self._copy_bytes(cuts) <= room)))
+        return cuts.where(short & (cuts.band_bytes + self._copy_bytes(cuts) <= room))
 
     def tiles(self) -> Cuts:
         c, fmt, cuts = self.c, self.format, self.all_tiles(MOST_PLANES)
         # Odd runs are for small images: large ones gain little, and would need more kernels.
         small = [a.outputs < 128 * a.up for a in c.axes[:2]]
-        warps = Cuts.of(column_tiles=(4, 6, 7, 8, 12, 14, 16))
+        warps = Cuts.of(column_tiles=(4, 6, 7, 8, 12, 14, 16), ahead=(2, 4))
         columns, sliding = warps.column_tiles, (cuts.axis != NO_AXIS)[:, None]
         odd = sliding & np.take(small, cuts.axis.astype(int))[:, None]
         tiles = cuts.row_tiles[:, None] * columns
@@ -83,7 +84,9 @@ class BandCorrelate(Band):
         )
         cuts.two_levels = np.ones(len(cuts)) * long
         loads, sliding = cuts.row_tiles * fmt.planes, cuts.axis != NO_AXIS
-        cuts.ahead = np.where(sliding, balanced(cuts.slides, np.maximum(4 // loads, 2)), 2)
+        cuts.ahead = np.where(
+            sliding, balanced(cuts.slides, np.maximum(cuts.ahead, 4 // loads)), cuts.ahead
+        )
         planes = (cuts.column_tiles - 1) * cuts.slide_step + cuts.slides
         held = np.where(sliding, cuts.column_tiles * cuts.slide_step + 2, 5) * 2 * fmt.planes
         sums = cuts.row_tiles * cuts.column_tiles * fmt.sum_bytes * (1 + cuts.two_levels)
@@ -101,10 +104,13 @@ class BandCorrelate(Band):
         whole = (cuts.entries[:2] == 1) | ~self.along(cuts)[:2]
         cuts.price = self.price(cuts, steps / cuts.column_tiles) + 0.05 * cuts.tile.prod(0)
         cuts = cuts.where((cuts.registers < np.inf) & (planes <= MOST_PLANES) & whole.all(0))
-        kind = kind_of(cuts.row_tiles, np.ceil(np.log2(cuts.column_tiles)), cuts.axis + 1)
+        cuts.price *= 1 + 0.05 / cuts.ahead
+        kind = kind_of(
+            cuts.registers, cuts.row_tiles, np.ceil(np.log2(cuts.column_tiles)), cuts.axis + 1
+        )
         cuts = cuts.best(1, cuts.price, kind)
-        cuts = cuts.best(3, cuts.price, cuts.registers)
-        return cuts.best(TILES_KEPT, cuts.price)
+        cuts = cuts.best(TILES_KEPT, cuts.price, cuts.registers)
+        return cuts.where(cuts.price < 2 * cuts.price.min(initial=np.inf))
 
     def _slide_bytes(self, cuts: Cuts) -> Any:
         return cuts.row_tiles * self.format.planes * 32 * UNIT
@@ -119,29 +125,47 @@ class BandCorrelate(Band):
         steps: Many = cuts.steps * np.ceil(self.c.channels / cuts.channels)
         sums = 4 * cuts.row_tiles * cuts.column_tiles
         packing = finish.LAUNCH_SECONDS + 2 * cuts.band_bytes / finish.BYTES_PER_SECOND
-        wavefronts = steps * cuts.wavefronts + sums * max(self.y.cell.itemsize / 4, 0.7)
+        wavefronts = steps * cuts.wavefronts * cuts.conflicts + sums * max(
+            self.y.cell.itemsize / 4, 0.7
+        )
         setup = 50 * cuts.row_tiles + 40 * np.ceil(STEP * cuts.steps / cuts.threads)
         mma = steps * cuts.slides * sums / 4 * self.format.mma_cycles
         work = self.total_work(cuts, (mma, steps * cuts.step_cycles, wavefronts), setup, 2 * sums)
         sectors = steps * cuts.slides * cuts.groups * self._slide_bytes(cuts) / 32
-        return work._replace(band_sectors=sectors, other_seconds=work.other_seconds + packing)
+        return work._replace(
+            band_sectors=sectors,
+            band_waits=steps * cuts.slides / cuts.ahead,
+            other_seconds=work.other_seconds + packing,
+        )
 
-    def candidate(self, cut: Cuts, seconds: float) -> Candidate:
-        c, spread = self.c, self.spread(cut, 3)
-        pairs, samples = self._pairs(cut, spread), np.arange(6)[:, None]
+    def _lanes(self, cut: Cuts) -> tuple[Spread, int]:
+        """Unless a lane stores its two tiles together, the lanes of a row take neighbours."""
+        spread = self.spread(cut, 3)
+        pairs = self._pairs(cut, spread)
+        order = range(8) if pairs == TILE_PAIRS else (0, 4, 1, 5, 2, 6, 3, 7)
+        return spread._replace(lanes=spread.lanes[:, order]), pairs
+
+    def accesses(self, cut: Cuts) -> list[Access]:
+        (spread, pairs), samples = self._lanes(cut), np.arange(6)[:, None]
         gathered, _ = self.tile_cells(cut, spread.lanes[:, LANES // 4])
         _, spilled = self.tile_cells(cut, spread.lanes[:, LANES % 4 * 2])
         entries = self.entry_cells(cut, 4 * samples + LANES % 4)
         rows = self.row_cells(cut, 16 * samples[: cut.row_tiles] + LANES // 4 * 2)
-        x, y = self.layouts(cut, [gathered, entries], [spilled, rows])
+        stored = self.y.cell.itemsize * (1 if pairs == NO_PAIRS else 2)
+        return [Access(gathered, entries, self.word_bytes), Access(spilled, rows, stored)]
 
+    def shared_bytes(self, cut: Cuts, layouts: list[Layout]) -> int:
+        size: int = self.buffer_bytes(cut, layouts) + 4 * STEP * (cut.steps + cut.ahead)
+        return size
+
+    def candidate(self, cut: Cuts, layouts: list[Layout], seconds: float) -> Candidate:
+        c, (spread, pairs) = self.c, self._lanes(cut)
         outer, channel, *taps = dense_steps([c.filters, c.channels, *(a.taps for a in c.axes)])
         start, slot = cut.band_bytes // c.dtype.itemsize, self.scratch + len(self.route.scratch)
         dense = View(slot, c.dtype, start, outer, outer * c.filters, channel)
-        params = self.tile_parameters(cut, spread, [x, y])
-        params += [*small_divisor(cut.tile_warps), cut.steps, self.buffer_bytes(cut, [x, y])]
-        shared = params[-1] + 4 * STEP * (cut.steps + 2)
-        turn, constants = max(cut.slides, 2), self.constants(cut)
+        params = self.tile_parameters(cut, spread, layouts)
+        params += [*small_divisor(cut.tile_warps), cut.steps, self.buffer_bytes(cut, layouts)]
+        turn, constants = cut.ahead if cut.axis == NO_AXIS else cut.slides, self.constants(cut)
         own: Constants = {
             "COLUMN_TILES": cut.column_tiles,
             "AHEAD": cut.ahead,
@@ -149,9 +173,7 @@ class BandCorrelate(Band):
             "CHAIN_SLIDES": int(balanced(turn, CHAIN)),
             "CHAIN": cut.two_levels * max(CHAIN // turn, 1),
         }
-        launches, scratch = self.launches(
-            cut, (x, y), shared, constants | own, params, (dense, taps)
-        )
+        launches, scratch = self.launches(cut, layouts, constants | own, params, (dense, taps))
         launches = (self._packing(cut, dense, constants), *launches)
         scratch = (*scratch, cut.band_bytes + int(self._copy_bytes(cut)))
         return Candidate("direct", self.describe(cut), seconds, launches, scratch)

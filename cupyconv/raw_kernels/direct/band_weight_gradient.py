@@ -16,9 +16,10 @@ from cupyconv.raw_kernels.direct.band import (
     MOST_WARPS,
     NO_AXIS,
     STEP,
+    Access,
     Band,
 )
-from cupyconv.raw_kernels.direct.patch import WIDTH, small_divisor
+from cupyconv.raw_kernels.direct.patch import WIDTH, Layout, small_divisor
 from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, up_to
 
 MOST_STEPS, MOST_COLUMN_TILES = 32, 24
@@ -47,8 +48,8 @@ class BandWeightGradient(Band):
         cuts.buffer = 1.04 * (x + y) + tables
         cuts = self.buffered(cuts)
         cuts.shared = np.maximum(cuts.buffers * cuts.buffer, self._final_bytes(cuts))
-        cuts = self.fits(cuts)
-        return self.split(cuts, self.format.retire_steps / (cuts.steps * cuts.run.prod(0)))
+        cuts.most_patches = np.floor(self.format.retire_steps / (cuts.steps * cuts.run.prod(0)))
+        return cuts
 
     def tiles(self) -> Cuts:
         c, fmt = self.c, self.format
@@ -118,15 +119,26 @@ class BandWeightGradient(Band):
         closing = (20 * cuts.row_tiles * cuts.slides + 40) * cuts.column_tiles
         mma = cuts.row_tiles * cuts.column_tiles * cuts.slides * cuts.run.prod(0)
         arithmetic = cuts.steps * mma * self.format.mma_cycles
-        loop = arithmetic, cuts.steps * cuts.step_cycles, cuts.steps * cuts.wavefronts
+        loop = (
+            arithmetic,
+            cuts.steps * cuts.step_cycles,
+            cuts.steps * cuts.wavefronts * cuts.conflicts,
+        )
         return self.total_work(cuts, loop, closing)
 
-    def candidate(self, cut: Cuts, seconds: float) -> Candidate:
-        spread = self.spread(cut, 2 + self.pair)
-        x_tiles, y_tiles = self.tile_cells(cut, spread.lanes[:, LANES % 4 * self.pair])
+    def accesses(self, cut: Cuts) -> list[Access]:
+        x, dy = self.tile_cells(
+            cut, self.spread(cut, 2 + self.pair).lanes[:, LANES % 4 * self.pair]
+        )
         samples = 8 * np.arange(6)[:, None] + LANES // 4
         entries, rows = self.entry_cells(cut, samples), self.row_cells(cut, samples[:2])
-        layouts = self.layouts(cut, [x_tiles, entries], [y_tiles, rows])
+        return [Access(x, entries, self.word_bytes), Access(dy, rows, self.word_bytes)]
+
+    def shared_bytes(self, cut: Cuts, layouts: list[Layout]) -> int:
+        return max(self.buffer_bytes(cut, layouts), int(self._final_bytes(cut)))
+
+    def candidate(self, cut: Cuts, layouts: list[Layout], seconds: float) -> Candidate:
+        spread = self.spread(cut, 2 + self.pair)
         params = self.tile_parameters(cut, spread, layouts)
         params += self.offsets(self.tile_cells(cut, spread.rest), layouts, MOST_STEPS)
         params += [*small_divisor(cut.tile_warps), *small_divisor(cut.entry_warps)]
@@ -139,6 +151,5 @@ class BandWeightGradient(Band):
             "CHAIN": CHAIN // run * self.format.short_chains,
             "MOST_STEPS": MOST_STEPS,
         }
-        shared = max(self.buffer_bytes(cut, layouts), self._final_bytes(cut))
-        launches = self.launches(cut, layouts, shared, constants, params)
+        launches = self.launches(cut, layouts, constants, params)
         return Candidate("direct", self.describe(cut), seconds, *launches)

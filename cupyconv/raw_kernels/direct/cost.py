@@ -30,6 +30,7 @@ RUN = 0.78
 MEMORY = 0.7
 MOVE_DELAY = 4.7  # an instruction's share of its own warp's time
 WAIT = 670.0
+BAND_WAIT = 400.0
 IMBALANCE = 0.4  # the weight of the scheduler with the most warps
 # How nearly the longest limit hides the others: at least, and more for each doubling of the
 # resident blocks, for a second buffer, and for each doubling of the waves.
@@ -101,7 +102,9 @@ class Work(NamedTuple):
     # For the whole launch:
     memory_bytes: int
     other_seconds: Any  # of further launches
-    band_sectors: Any = 0  # for each patch
+    # For each patch again:
+    band_sectors: Any = 0
+    band_waits: Any = 0  # the times that all the fragments in flight are used up
 
 
 def register_limit(registers: Many) -> Many:
@@ -135,7 +138,12 @@ def seconds(card: Card, rates: Rates, work: Work) -> Many:
     wavefronts += moves.wavefronts + ITEM_WAVEFRONTS * moves.items / 32
     traffic = SECTOR * moves.sectors + BAND_SECTOR * work.band_sectors + RUN * moves.runs
     waiting = np.where(work.buffers == 1, rates.stage, rates.buffered_stage) * work.stages
-    path = rates.delay * loop + MOVE_DELAY * moving + waiting + WAIT * moves.waits
+    path = (
+        np.hypot(rates.delay * loop, BAND_WAIT * work.band_waits)
+        + MOVE_DELAY * moving
+        + waiting
+        + WAIT * moves.waits
+    )
     path = path * work.most_patches + MOVE_DELAY * setup
 
     waves = np.maximum(queue / work.resident, 1)

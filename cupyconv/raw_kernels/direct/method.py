@@ -24,6 +24,7 @@ from cupyconv.raw_kernels.direct.patch import (
     GROUP,
     UNIT,
     WIDTH,
+    Layout,
     Operand,
 )
 from cupyconv.raw_kernels.direct.search import (
@@ -47,6 +48,7 @@ class Offer(NamedTuple):
     seconds: float
     method: Method
     cut: Cuts
+    layouts: list[Layout]
     tile: Cuts  # the one of the method's tiles that the cut has
 
 
@@ -69,20 +71,46 @@ class Method(Tiling):
     def work(self, cuts: Cuts) -> cost.Work: ...
 
     @abc.abstractmethod
-    def candidate(self, cut: Cuts, seconds: float) -> Candidate: ...
+    def arrange(self, cut: Cuts) -> tuple[list[Layout], float]:
+        """The layouts of the two patches, and their bank conflicts relative to typical ones."""
 
-    def offers(self, count: int, like: Offer | None = None) -> list[Offer]:
-        """The quickest cuts; if asked, only those that compile to the same kernel as another."""
-        tiles = self.tiles() if like is None else like.tile
-        tiles.number = np.arange(len(tiles))
-        cuts = self.cuts(tiles)
-        if like is not None:
-            cuts = cuts.where(
-                (cuts.buffers == like.cut.buffers) & (cuts.persists == like.cut.persists)
+    @abc.abstractmethod
+    def shared_bytes(self, cut: Cuts, layouts: list[Layout]) -> int: ...
+
+    @abc.abstractmethod
+    def candidate(self, cut: Cuts, layouts: list[Layout], seconds: float) -> Candidate: ...
+
+    def shortlist(self, count: int, like: Offer | None = None) -> Cuts:
+        """The quickest cuts by rough figures; if asked, those that make the kernel of `like`."""
+        self.tried = self.tiles() if like is None else like.tile
+        self.tried.number = np.arange(len(self.tried))
+        cuts = self.cuts(self.tried)
+        # A block that takes just one patch needs fewer registers, and the card balances them.
+        persists = (like.cut.persists,) if like else (1,) if self.c.weight_gradient else (0, 1)
+        choices = Cuts.of(persists=persists, conflicts=(1,))
+        wanted = cuts.buffers == like.cut.buffers if like else cuts.buffers > 0
+        cuts = self._timed(cuts.paired(choices, np.outer(wanted, choices.conflicts) > 0))
+        cuts = cuts.where((cuts.each > 1) | (cuts.persists == min(persists)))
+        return cuts.best(count, cuts.seconds)
+
+    def offers(self, cuts: Cuts) -> list[Offer]:
+        """Lay out these cuts, which takes a while, and time them again by their true figures."""
+        singles = [cuts.one(i) for i in range(len(cuts))]
+        layouts, conflicts = zip(*map(self.arrange, singles), strict=True) if singles else ((), ())
+        cuts.shared = np.array(list(map(self.shared_bytes, singles, layouts)), float)
+        cuts.conflicts, cuts.place = np.array(conflicts), np.arange(len(cuts))
+        cuts = self._timed(cuts)
+        return [
+            Offer(
+                seconds, self, cuts.one(i), layouts[cuts.place[i]], self.tried.at(cuts.number[[i]])
             )
-        seconds = cost.seconds(self.card, self.rates, self.work(cuts))
-        best = np.argsort(seconds, kind="stable")[:count]
-        return [Offer(seconds.item(i), self, cuts.one(i), tiles.at(cuts.number[[i]])) for i in best]
+            for i, seconds in enumerate(cuts.seconds.tolist())
+        ]
+
+    def _timed(self, cuts: Cuts) -> Cuts:
+        cuts = self.split(cuts)
+        cuts.seconds = cost.seconds(self.card, self.rates, self.work(cuts))
+        return cuts
 
     def spans(self, outputs: Many, taps: Many) -> Many:
         """The cells of x, along each axis, that so many outputs and taps reach."""
@@ -197,33 +225,30 @@ class Method(Tiling):
         cuts.shared = cuts.fixed + cuts.buffers * (
             patch + cuts.tables + cuts.x_table * cuts.channels
         )
-        return self.fits(cuts)
+        return cuts
 
     def _channel_unit(self) -> int:
         return self.x.vector if self.x.fastest == CHANNEL else 1
-
-    def fits(self, cuts: Cuts) -> Cuts:
-        """Those whose `shared` bytes, which are rough, leave room."""
-        room = cost.resident(self.card, cuts.threads, cuts.registers, 1.1 * cuts.shared) >= 1
-        return cuts.where(room)
 
     def counts_of(self, cells: Many, operand: Operand) -> Many:
         """How many patches of these cells cover an array, along each dimension."""
         counts: Many = np.ceil(np.array(operand.sizes)[:, None] / cells)
         return counts
 
-    def split(self, cuts: Cuts, most_patches: Any = np.inf) -> Cuts:
-        """Share the patches among blocks. In a weight gradient, each may sum `most_patches`."""
+    def split(self, cuts: Cuts) -> Cuts:
+        """Share the patches among blocks, for the cuts that fit a multiprocessor."""
+        cuts.resident = cost.resident(self.card, cuts.threads, cuts.registers, cuts.shared)
+        cuts = cuts.where(cuts.resident >= 1)
+        most_patches = cuts.most_patches if self.c.weight_gradient else np.inf
         counts = self.counts_of(self.patches(cuts)[1], self.y)
         owners, patches = counts[GROUP] * counts[CHANNEL], counts[0] * counts[DEPTH:].prod(0)
-        cuts.resident = cost.resident(self.card, cuts.threads, cuts.registers, cuts.shared)
         room, most_splits = self.card.multiprocessors * cuts.resident, np.inf
         if self.c.weight_gradient:
             owners, swapped = owners * np.ceil(self.c.channels / cuts.channels), self.c.swapped()
             scratch = max(MOST_SCRATCH // finish.bytes_per_split(swapped), 1)
             most_splits = min(finish.most_splits(swapped), scratch)
         # More waves of blocks may fill the card better than one, but each has to start and finish.
-        fewest = np.ceil(patches / np.clip(np.floor(most_patches), 1, patches))
+        fewest = np.ceil(patches / np.clip(most_patches, 1, patches))
         waves = np.ceil(fewest * owners / room) + WAVES[:, None]
         each = np.ceil(patches / np.clip(np.floor(waves * room / owners), 1, most_splits))
         splits = np.ceil(patches / each)
@@ -232,15 +257,9 @@ class Method(Tiling):
             (np.ceil(splits * owners / room) * (each + overhead)).argmin(0),
             np.arange(len(cuts)),
         )
-        cuts.splits, cuts.owners, cuts.all_patches = splits[choice], owners, patches
-        cuts.persists = np.ones(len(cuts))
-        if not self.c.weight_gradient:
-            # A block that takes just one patch needs fewer registers, and the card balances them.
-            gains = np.column_stack([np.ones(len(cuts), bool), cuts.splits < patches])
-            cuts = cuts.paired(Cuts.of(persists=(0, 1)), gains)
-            cuts.splits = np.where(cuts.persists, cuts.splits, cuts.all_patches)
-        cuts.each, cuts.blocks = np.ceil(cuts.all_patches / cuts.splits), cuts.splits * cuts.owners
-        small = (cuts.all_patches < 2**30) & (cuts.blocks < 2**31)
+        cuts.splits, cuts.all_patches = np.where(cuts.persists, splits[choice], patches), patches
+        cuts.each, cuts.blocks = np.ceil(patches / cuts.splits), cuts.splits * owners
+        small = (patches < 2**30) & (cuts.blocks < 2**31)
         return cuts.where((cuts.each <= most_patches) & small)
 
     def total_work(
@@ -257,8 +276,10 @@ class Method(Tiling):
             others = finish.seconds(c.swapped(), cuts.splits)
         else:
             chunks, others = np.ceil(c.channels / cuts.channels), finish.seconds(c, 1)
+            loads = self._loads(self.x, x, cuts)
+            loads = loads.times(chunks)._replace(rows=loads.rows * np.minimum(chunks, cuts.buffers))
             stores = self.y.moves(y, cuts.threads, may_copy=False)._replace(waits=0 * chunks)
-            moves = self._loads(self.x, x, cuts).times(chunks).plus(stores)
+            moves = loads.plus(stores)
         return cost.Work(
             cuts.blocks,
             cuts.threads,

@@ -97,10 +97,10 @@ struct Mover {
   // The bytes in shared memory from cell 0 to cell i of a dimension.
   DEVICE int offset(int d, u32 i) const {
     constexpr u32 PERIOD[] = {PERIODS...};
-    if (d == INNER) return i * sizeof(Held);
     if (!uses(d) && d != WIDTH) return 0;
     const Side& side = patch.side[d];
-    return i * int(side.pitch) + (PERIOD[d] > 1 ? i / PERIOD[d] * int(side.skew) : 0);
+    return i * (d == INNER ? sizeof(Held) : int(side.pitch)) +
+           (PERIOD[d] > 1 ? i / PERIOD[d] * int(side.skew) : 0);
   }
 
   DEVICE int address(int sample, int group, int channel, int z, int y, int x) const {
@@ -114,11 +114,12 @@ struct Mover {
     return patch.side[d].first + digits.at[d] * patch.side[d].step;
   }
 
-  // Fills the table of rows. A barrier must follow.
+  // Fills the table of rows. A barrier must follow. The table also serves other chunks of channels,
+  // if as many of their channels exist.
   DEVICE void locate(const Digits& digits, int boundary) const {
 #pragma unroll 1
     for (int row = threadIdx.x; row < patch.rows; row += threads) {
-      Place place = {patch.offset, base + int(patch.start), true};
+      Place place = {patch.offset - chunk_offset(digits), base + int(patch.start), true};
       int rest = row;
 #pragma unroll
       for (int d = HEIGHT; d >= 0; --d)
@@ -133,7 +134,7 @@ struct Mover {
     Held fill = FILLS ? convert<Held>(edges.fill<Either<FILLS, Value, Held>>()) : Held{};
     visit(digits, edges.boundary, [&](auto cells, Place column, int row, int step) {
       constexpr int N = decltype(cells)::VALUE, BATCH = copies(N) ? 4 : N * sizeof(T) == 16 ? 6 : 8;
-      column.global += i64(array);
+      column.global += i64(array) + chunk_offset(digits);
 #pragma unroll 1
       for (; row + (BATCH - 1) * step < patch.rows; row += BATCH * step)
         load_rows<N, BATCH, false>(column, row, step, fill);
@@ -145,7 +146,7 @@ struct Mover {
   DEVICE void store(T* array, const Digits& digits, const Scalars& scalars) const {
     visit(digits, CONSTANT, [&](auto cells, Place column, int row, int step) {
       constexpr int N = decltype(cells)::VALUE;
-      column.global += i64(array);
+      column.global += i64(array) + chunk_offset(digits);
       if (!column.present) return;
 #pragma unroll 1
       for (; row + 3 * step < patch.rows; row += 4 * step)
@@ -159,6 +160,12 @@ struct Mover {
   DEVICE static constexpr bool copies(int cells) {
     bool contiguous = cells == 1 || FASTEST == INNER;
     return ARCH >= 80 && same<T, Held> && contiguous && cells * sizeof(T) >= 4;
+  }
+
+  DEVICE i64 chunk_offset(const Digits& digits) const {
+    return uses(CHANNEL) && !is_column(CHANNEL)
+               ? origin(CHANNEL, digits) * patch.side[CHANNEL].stride
+               : 0;
   }
 
   template <bool EXTEND>

@@ -116,6 +116,9 @@ class Operand:
         """`skew_of(dimension, units in a period)` gives the units to add after each period."""
         periods, pitches, skews = list(periods), [self.cell.itemsize] * 6, [0] * 6
         size, planes = self._inner_bytes(cells[self.inner]), [HEIGHT, DEPTH, SAMPLE]
+        if self.inner == WIDTH and periods[WIDTH] > 1:
+            skews[WIDTH] = UNIT * skew_of(WIDTH, periods[WIDTH] * self.cell.itemsize // UNIT)
+            size = size + (cells[WIDTH] - 1) // periods[WIDTH] * skews[WIDTH]
         order = (
             [WIDTH, *planes, CHANNEL, GROUP]
             if self.inner == WIDTH

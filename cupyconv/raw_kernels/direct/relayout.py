@@ -84,4 +84,5 @@ class Relayout(Tiling):
         cut = Cuts(groups=groups, filters=1, channels=1, threads=THREADS, registers=64, buffers=1)
         cut.splits, cut.blocks, cut.persists = patches, patches * ceil_div(c.groups, groups), False
         layouts, constants = [layout] * 2, self.window_constants([1] * 3, [1] * 3)
-        return self.launches(cut, layouts, self.buffer_bytes(cut, layouts), constants, [])[0][0]
+        cut.shared = self.buffer_bytes(cut, layouts)
+        return self.launches(cut, layouts, constants, [])[0][0]

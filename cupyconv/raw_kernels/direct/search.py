@@ -57,7 +57,12 @@ class Cuts:
 
     def one(self, index: int) -> Cuts:
         """A single cut, in Python's own integers."""
-        return Cuts(**{n: c[..., index].astype(int).tolist() for n, c in self.__dict__.items()})
+        return Cuts(
+            **{
+                n: np.minimum(c[..., index], 2**62).astype(int).tolist()
+                for n, c in self.__dict__.items()
+            }
+        )
 
 
 def triples(*choices: Iterable[int]) -> list[tuple[int, ...]]:

@@ -145,7 +145,7 @@ class Stencil(Method):
         )
         return rows
 
-    def conflicts(self, cuts: Cuts) -> Many:
+    def row_conflicts(self, cuts: Cuts) -> Many:
         """How many times over the banks serve a window's vector; see `Tile`."""
         if self.across:
             return np.ones(len(cuts))
@@ -155,14 +155,14 @@ class Stencil(Method):
         factor: Many = np.minimum(1 + straddles, np.minimum(np.gcd(apart, BANKS), cuts.counts[3]))
         return factor
 
-    def layouts(self, cut: Cuts) -> list[Layout]:
+    def arrange(self, cut: Cuts) -> tuple[list[Layout], float]:
         steps = [t * a.stride // a.up for t, a in zip(cut.tile, self.c.axes, strict=True)]
         rows_first = self.across or steps[2] // self.vector % 2 == 0
         x, y = self.cells(cut)
         return [
             self._layout(self.x, x, steps, cut, rows_first),
             self._layout(self.y, y, cut.tile, cut, rows_first),
-        ]
+        ], 1
 
     def _layout(
         self, operand: Operand, cells: list[int], steps: list[int], cut: Cuts, rows_first: bool

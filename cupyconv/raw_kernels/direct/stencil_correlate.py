@@ -10,7 +10,7 @@ from cupyconv.candidate import Candidate
 from cupyconv.options import Order
 from cupyconv.raw_kernels.direct import cost
 from cupyconv.raw_kernels.direct.method import MOST_THREADS
-from cupyconv.raw_kernels.direct.patch import UNIT, small_divisor
+from cupyconv.raw_kernels.direct.patch import UNIT, Layout, small_divisor
 from cupyconv.raw_kernels.direct.search import POWERS, Cuts, balanced, rounded_up, up_to
 from cupyconv.raw_kernels.direct.stencil import Stencil, whole_warps
 from cupyconv.raw_kernels.parameters import divisor
@@ -38,7 +38,7 @@ class StencilCorrelate(Stencil):
         cuts.threads = whole_warps(cuts.counts.prod(0) * cuts.lanes * cuts.groups)
 
         weights = cuts.groups * cuts.lanes * c.channels * self._channel_bytes(cuts)
-        return self.split(self.cut_channels(cuts, weights, lambda size: self.skewed(size, cuts)))
+        return self.cut_channels(cuts, weights, lambda size: self.skewed(size, cuts))
 
     def tiles(self) -> Cuts:
         c = self.c
@@ -114,16 +114,19 @@ class StencilCorrelate(Stencil):
         weights = np.ceil(cuts.groups * cuts.lanes * c.channels * c.taps / cuts.threads)
         setup = weights * (PER_WEIGHT + 5 * cuts.thread_filters)
         closing = (2.5 if self.across else 1.5) * sums * self.words
-        wavefronts = c.channels * cuts.wavefronts * self.conflicts(cuts) + sums * self.words
+        wavefronts = c.channels * cuts.wavefronts * self.row_conflicts(cuts) + sums * self.words
         products = sums * c.channels * c.taps / self.up.prod()
         loop = products * self.product_cycles, c.channels * cuts.cycles, wavefronts
         return self.total_work(cuts, loop, setup, closing)
 
-    def candidate(self, cut: Cuts, seconds: float) -> Candidate:
-        layouts, channels = self.layouts(cut), self.c.channels
-        lane_pitch = channels * int(self._channel_bytes(cut).item()) | UNIT  # odd, in units
-        weights = self.buffer_bytes(cut, layouts)
-        shared = weights + cut.groups * cut.lanes * lane_pitch
+    def _lane_pitch(self, cut: Cuts) -> int:
+        return self.c.channels * int(self._channel_bytes(cut).item()) | UNIT  # odd, in units
+
+    def shared_bytes(self, cut: Cuts, layouts: list[Layout]) -> int:
+        weights: int = cut.groups * cut.lanes * self._lane_pitch(cut)
+        return self.buffer_bytes(cut, layouts) + weights
+
+    def candidate(self, cut: Cuts, layouts: list[Layout], seconds: float) -> Candidate:
         constants = self.constants(cut, cut.chain) | {
             "LONG_SUM": self._long_sum(),
             "CONJUGATE_W": self.c.w.conjugate,
@@ -132,9 +135,9 @@ class StencilCorrelate(Stencil):
         params = [
             *self.tile_counts(cut),
             *small_divisor(cut.lanes),
-            *divisor(channels),
-            weights,
-            lane_pitch,
+            *divisor(self.c.channels),
+            self.buffer_bytes(cut, layouts),
+            self._lane_pitch(cut),
         ]
-        launches = self.launches(cut, layouts, shared, constants, params)
+        launches = self.launches(cut, layouts, constants, params)
         return Candidate("direct", self.describe(cut), seconds, *launches)

@@ -9,7 +9,7 @@ import numpy as np
 from cupyconv.candidate import Candidate
 from cupyconv.raw_kernels.direct import cost
 from cupyconv.raw_kernels.direct.method import MOST_THREADS
-from cupyconv.raw_kernels.direct.patch import small_divisor
+from cupyconv.raw_kernels.direct.patch import Layout, small_divisor
 from cupyconv.raw_kernels.direct.search import POWERS, Cuts, balanced, up_to
 from cupyconv.raw_kernels.direct.stencil import FLOAT_CHAIN, Stencil, whole_warps
 
@@ -49,9 +49,9 @@ class StencilWeightGradient(Stencil):
         cuts.buffer = self.skewed(x, cuts) + self.skewed(y, cuts) + tables
         cuts = self.buffered(cuts)
         cuts.shared = np.maximum(cuts.buffers * cuts.buffer, self._final_bytes(cuts))
-        cuts = self.fits(cuts)
         terms = self.chain * (self.chain / 2 if self._two_levels() else 1)
-        return self.split(cuts, terms / (cuts.turns * cuts.tile.prod(0)))
+        cuts.most_patches = np.floor(terms / (cuts.turns * cuts.tile.prod(0)))
+        return cuts
 
     def _team(self) -> int:
         return 1 if self.across else TEAM
@@ -93,13 +93,14 @@ class StencilWeightGradient(Stencil):
     def work(self, cuts: Cuts) -> cost.Work:
         turns = cuts.turns / cuts.boxes  # each thread takes one box
         closing = (2 if self.across else 8) * self.words * cuts.thread_filters * cuts.box.prod(0)
-        wavefronts = turns * cuts.wavefronts * self.conflicts(cuts)
+        wavefronts = turns * cuts.wavefronts * self.row_conflicts(cuts)
         loop = cuts.turns * cuts.products * self.product_cycles, turns * cuts.cycles, wavefronts
         return self.total_work(cuts, loop, closing)
 
-    def candidate(self, cut: Cuts, seconds: float) -> Candidate:
-        layouts = self.layouts(cut)
-        shared = max(self.buffer_bytes(cut, layouts), int(self._final_bytes(cut)))
+    def shared_bytes(self, cut: Cuts, layouts: list[Layout]) -> int:
+        return max(self.buffer_bytes(cut, layouts), int(self._final_bytes(cut)))
+
+    def candidate(self, cut: Cuts, layouts: list[Layout], seconds: float) -> Candidate:
         params = [*self.tile_counts(cut), *small_divisor(cut.sharers), *small_divisor(cut.lanes)]
-        launches = self.launches(cut, layouts, shared, self.constants(cut, cut.chain), params)
+        launches = self.launches(cut, layouts, self.constants(cut, cut.chain), params)
         return Candidate("direct", self.describe(cut), seconds, *launches)

@@ -71,7 +71,10 @@ struct Block {
     for (bool primed = BUFFERS == 1; computing.patch < tiling.all_patches; primed = true) {
       bool loads = BUFFERS == 1 || loading.patch < tiling.all_patches;
       Digits of_x = digits(loading, loading.chunk), of_y = digits(loading, filter_block);
-      if (loads) {
+      // Each buffer's table lasts for a patch, unless its last chunk is short.
+      bool lasts = !WEIGHT_GRADIENT && InputMover::uses(CHANNEL) && loading.chunk >= BUFFERS &&
+                   (loading.chunk + 1) * tiling.chunk.value <= channels();
+      if (loads && !lasts) {
         input.in(loading.buffer).locate(of_x, tiling.edges.boundary);
         if (WEIGHT_GRADIENT) output.in(loading.buffer).locate(of_y, CONSTANT);
       }

@@ -109,15 +109,13 @@ class Tiling(abc.ABC):
         self,
         cut: Cuts,
         layouts: Sequence[Layout],
-        shared_bytes: int,
         constants: Constants,
         params: list[int],
         w: tuple[View, Sequence[int]] | None = None,
     ) -> tuple[tuple[Launch, ...], tuple[int, ...]]:
         """The kernel and any that closes its sums, and the scratch of that.
 
-        `shared_bytes` include the buffers, and `params` follow the `Tiling`. `w` replaces the
-        filters and the strides of their taps.
+        `params` follow the `Tiling`. `w` replaces the filters and the strides of their taps.
         """
         c, route, (x, y) = self.c, self.route, layouts
         if c.weight_gradient:
@@ -179,7 +177,7 @@ class Tiling(abc.ABC):
             head + params,
             cut.blocks,
             cut.threads,
-            shared_bytes,
+            cut.shared,
             self.most_shared,
         )
         return (launch, *route.launches), route.scratch
