@@ -48,7 +48,7 @@ def convolve(
     axes: Any = None,
 ) -> Any:
     """Convolve `input` with `weights` along `axes`. The result has the input's shape."""
-    return _run(input, weights, output, _request(True, False, mode, cval, origin, axes))
+    return _run(input, weights, output, (True, False, mode, cval, origin, axes))
 
 
 def correlate(
@@ -62,7 +62,7 @@ def correlate(
     axes: Any = None,
 ) -> Any:
     """Correlate `input` with the conjugate of `weights` along `axes`."""
-    return _run(input, weights, output, _request(False, False, mode, cval, origin, axes))
+    return _run(input, weights, output, (False, False, mode, cval, origin, axes))
 
 
 def convolve1d(
@@ -75,7 +75,7 @@ def convolve1d(
     origin: int = 0,
 ) -> Any:
     """Convolve each line of `input` along `axis` with the 1-D `weights`."""
-    return _run(input, weights, output, _request(True, True, mode, cval, origin, axis))
+    return _run(input, weights, output, (True, True, mode, cval, origin, axis))
 
 
 def correlate1d(
@@ -88,7 +88,7 @@ def correlate1d(
     origin: int = 0,
 ) -> Any:
     """Correlate each line of `input` along `axis` with the conjugate of the 1-D `weights`."""
-    return _run(input, weights, output, _request(False, True, mode, cval, origin, axis))
+    return _run(input, weights, output, (False, True, mode, cval, origin, axis))
 
 
 class _Request(NamedTuple):
@@ -100,37 +100,33 @@ class _Request(NamedTuple):
     axes: Any
 
 
-def _request(flips: bool, is_line: bool, *values: Any) -> _Request:
-    return _Request(flips, is_line, *map(options.freeze, values))
-
-
-def _run(input: Any, weights: Any, output: Any, request: _Request) -> Any:
+def _run(input: Any, weights: Any, output: Any, request: tuple[Any, ...]) -> Any:
+    """`request` has the fields of `_Request`. Every microsecond here shows on a small image."""
     input, weights = runtime.adopt_together(input, weights)
-    out = None
+    shape, data, out = input.shape, input.dtype, None
     if output is not None and not isinstance(output, (type, np.dtype, str)):
         out = runtime.adopt(output, writable=True)
-        if out.shape != input.shape:
-            raise RuntimeError(
-                f"output must have the input's shape {input.shape}, not {out.shape}."
-            )
-    dtype = _output_type(input.dtype, weights.dtype, output, out)
-    order, w_shape, settings = _form(
-        input.shape, input.dtype, weights.shape, weights.dtype, dtype, request
-    )
-    if not input.size:
+        if out.shape != shape:
+            raise RuntimeError(f"output must have the input's shape {shape}, not {out.shape}.")
+    dtype = _output_type(data, weights.dtype, output, out)
+    arrays = shape, data, weights.shape, weights.dtype, dtype
+    try:
+        form = _form(arrays, *request)
+    except TypeError:  # lists cannot key the cache; any other TypeError comes again
+        form = None
+    order, x_shape, w_shape, settings = form or _form(arrays, *options.freeze(request))
+    if 0 in shape:
         return np.empty_like(input, dtype) if out is None else output
 
-    shape = (1, 1, *(input.shape or [1]))
     w = (weights.transpose(order) if order else weights).reshape(w_shape)
-    settings = dict(settings) if out is None else dict(settings, out=out.reshape(shape))
-    y = execute("conv", input.reshape(shape), w, None, None, settings)
-    return y.reshape(input.shape) if out is None else output
+    settings = settings.copy() if out is None else dict(settings, out=out.reshape(x_shape))
+    y = execute("conv", input.reshape(x_shape), w, None, None, settings)
+    return y.reshape(shape) if out is None else output
 
 
 def _output_type(data: np.dtype[Any], weights: np.dtype[Any], output: Any, out: Any) -> Any:
-    is_complex = "c" in (data.kind, weights.kind)
     dtype = data if output is None else np.dtype(output) if out is None else out.dtype
-    if is_complex and dtype.kind != "c":
+    if dtype.kind != "c" and "c" in (data.kind, weights.kind):
         if out is not None or isinstance(output, str):
             raise RuntimeError(f"the result is complex, but output is {dtype}.")
         if output is not None:
@@ -139,16 +135,11 @@ def _output_type(data: np.dtype[Any], weights: np.dtype[Any], output: Any, out: 
     return dtype
 
 
-@functools.lru_cache(maxsize=512)
-def _form(
-    shape: Shape,
-    data: np.dtype[Any],
-    taps: Shape,
-    weights: np.dtype[Any],
-    result: np.dtype[Any],
-    request: _Request,
-) -> tuple[Shape, Shape, dict[str, Any]]:
-    """How to transpose the weights, if at all, their shape as a filter, and `conv`'s options."""
+@functools.lru_cache(maxsize=512, typed=True)
+def _form(arrays: tuple[Any, ...], *fields: Any) -> tuple[Shape, Shape, Shape, dict[str, Any]]:
+    """How to transpose the weights, if at all; the shapes of x and w; and `conv`'s options."""
+    shape, data, taps, weights, result = arrays
+    request = _Request(*options.freeze(fields))
     axes = _axes(len(shape), request)
     if len(taps) != len(axes) or 0 in taps:
         raise RuntimeError(
@@ -175,7 +166,12 @@ def _form(
         "flip": request.flips,
         "algo": _recipe(data, weights, result, request),
     }
-    return () if axes == tuple(sorted(axes)) else order, (1, 1, *sizes), settings
+    return (
+        () if axes == tuple(sorted(axes)) else order,
+        (1, 1, *(shape or [1])),
+        (1, 1, *sizes),
+        settings,
+    )
 
 
 def _axes(rank: int, request: _Request) -> tuple[int, ...]:

@@ -78,7 +78,9 @@ def pretend_card(device, monkeypatch):
 
 @pytest.fixture
 def tuned_device(device, pretend_card, monkeypatch):
-    """The device, with the general kernel ruled too slow for whatever another can take."""
+    """The device, where "auto" takes the direct engine's stencils and bands wherever they can."""
+    for algo in planner.ENGINES.keys() - {"direct"}:
+        monkeypatch.setitem(planner.ENGINES, algo, lambda *args: [])
     plain = general.candidate
     monkeypatch.setattr(general, "candidate", lambda *args: plain(*args)._replace(seconds=1e9))
     pretend_card(multiprocessors=2)

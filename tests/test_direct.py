@@ -47,9 +47,9 @@ def method(request, tuned_device, monkeypatch):
 
 def run(device, method, direction, arrays, **options):
     function, *args = arguments(direction, *arrays)
-    plan = cc.plan(function, *args, algo="direct", **options)
+    plan = cc.plan(function, *args, **options)
     assert f"launch   {method}" in str(plan)
-    return device.get(function(*args, algo="direct", **options))
+    return device.get(function(*args, **options))
 
 
 def check(device, method, case, dtype="f4", place=None, passes=PASSES, **more):
@@ -124,9 +124,7 @@ def test_bias_alpha_and_beta(device, method, dtype):
     wanted = cc.conv(x.astype("f8"), w, bias, **options)
     for beta, old in ((0.5, y), (0, np.full_like(y, np.nan))):
         out = device.put(old)
-        cc.conv(
-            *map(device.put, (x, w, bias)), out=out, alpha=-2, beta=beta, algo="direct", **options
-        )
+        cc.conv(*map(device.put, (x, w, bias)), out=out, alpha=-2, beta=beta, **options)
         assert_close(device.get(out), beta * y.astype("f8") - 2 * wanted)
 
 
@@ -164,6 +162,14 @@ def test_hot_pixels_harm_only_their_neighbours(device, method):
         exact = {**options, "algo": "direct"}
         bound = 1e-5 * expected(direction, abs(x), abs(w), abs(dy), **exact)
         assert (abs(result - expected(direction, x, w, dy, **exact)) <= bound).all()
+
+
+def test_naming_the_engine_keeps_the_smallest_floats(tuned_device):
+    x_shape, w_shape, options = CASES["large"]
+    x, w, _ = operands(x_shape, w_shape, **options)
+    x, w = (abs(x) + 1) * 2e-38, w * 1e20
+    result = cc.conv(tuned_device.put(x), tuned_device.put(w), algo="direct", **options)
+    assert_close(tuned_device.get(result), cc.conv(x.astype("f8"), w, **options))
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
@@ -212,7 +218,7 @@ def test_any_of_the_cuts_on_random_geometry(tuned_device, monkeypatch, seed):
     arrays = operands(x_shape, w_shape, ["f4", BFLOAT16, "f8", "f4", "f2"][seed % 5], **options)
     place = channels_last_view if rng.random() < 0.4 else type(tuned_device).put
     direction = PASSES[seed % 3]
-    result = call(direction, *(place(tuned_device, a) for a in arrays), algo="direct", **options)
+    result = call(direction, *(place(tuned_device, a) for a in arrays), **options)
     assert_close_to_terms([tuned_device.get(result)], direction, arrays, **options)
 
 
@@ -236,7 +242,8 @@ def test_every_plan_fits_its_card(arch):
         )
         if max(map(math.prod, (x, y))) > 2**33:
             continue
-        options = {"stride": stride, "dilation": dilation, "groups": groups, "algo": "direct"}
+        options = {"stride": stride, "dilation": dilation, "groups": groups}
+        options["algo"], options["precision"] = "direct", rng.choice(["full", "tf32"])
         options["dtype"] = rng.choice(["f2", "f4", "f8", "c16", "u1"])
         for args in (("conv", x, w), ("conv_grad_input", y, w, x), ("conv_grad_weight", x, y, w)):
             for launch in planned(*args, card=card, **options).launches:

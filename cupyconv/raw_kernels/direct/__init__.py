@@ -64,6 +64,7 @@ def _is_worth_a_search(c: Correlation, plain: Candidate) -> bool:
 def _tuned(c: Correlation, card: Card, count: int, scratch: int) -> list[Candidate]:
     """Similar sizes keep to one kernel, which also shortens the search."""
     methods = WEIGHT_GRADIENT if c.weight_gradient else CORRELATE
+    methods = tuple(method for method in methods if method.takes(c, card))
     offers, typical = [], _typical(c) if count == 1 else None
     if typical and (like := _typical_offer(typical, card, methods)):
         method = type(like.method)(c, card, scratch)
@@ -76,7 +77,7 @@ def _tuned(c: Correlation, card: Card, count: int, scratch: int) -> list[Candida
 def _offers(
     c: Correlation, card: Card, methods: tuple[type[Method], ...], count: int, scratch: int
 ) -> list[Offer]:
-    able = [method(c, card, scratch) for method in methods if method.takes(c, card)]
+    able = [method(c, card, scratch) for method in methods]
     return [offer for method in able for offer in method.offers(method.shortlist(count))]
 
 

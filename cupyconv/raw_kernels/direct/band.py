@@ -10,18 +10,9 @@ import numpy as np
 
 from cupyconv.candidate import Card
 from cupyconv.lowering import Correlation
+from cupyconv.raw_kernels.direct.banks import Access, skewed
 from cupyconv.raw_kernels.direct.method import Method
-from cupyconv.raw_kernels.direct.patch import (
-    BANKS,
-    CHANNEL,
-    DEPTH,
-    HEIGHT,
-    SAMPLE,
-    UNIT,
-    WIDTH,
-    Layout,
-    Operand,
-)
+from cupyconv.raw_kernels.direct.patch import BANKS, CHANNEL, DEPTH, UNIT, WIDTH, Layout
 from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, balanced, triples, up_to
 from cupyconv.raw_kernels.formats import format_for
 from cupyconv.raw_kernels.parameters import Constants
@@ -43,28 +34,20 @@ class Spread(NamedTuple):
     rest: Any
 
 
-class Access(NamedTuple):
-    """The cells that lanes meet are the sums of these. Each has a row of lanes for every sample."""
-
-    tiles: list[Any]
-    within: list[Any]
-    bytes: int
-
-
 class Band(Method):
     """Its cuts also have a warp's `row_tiles` and `column_tiles`; the `tile_warps` that share out
     a patch; the `axis` of the `slides`; and a window's `entries` (three), `window` in all."""
 
     @staticmethod
     def takes(c: Correlation, card: Card) -> bool:
-        return c.dtype.kind not in "iuc" and card.arch >= 80 and not c.order
+        # Split float32 loses the smallest numbers, and algo="direct" promises the whole range.
+        barred = c.dtype == np.float32 and not c.tf32 and c.problem.settings.algo == "direct"
+        return c.dtype.kind not in "iuc" and card.arch >= 80 and not (c.order or barred)
 
     def hold(self) -> None:
         c = self.c
-        for operand, cell in (
-            (self.x, c.dtype),
-            (self.y, c.dtype if c.weight_gradient else self.stored),
-        ):
+        y_cell = c.dtype if c.weight_gradient else self.stored
+        for operand, cell in ((self.x, c.dtype), (self.y, y_cell)):
             operand.hold(cell, keeps_order=operand.fastest == CHANNEL and operand.aligned > 1)
         self.format, self.pair = format_for(c, self.card), 2 if c.dtype.itemsize == 2 else 1
         self.word_bytes = self.pair * c.dtype.itemsize
@@ -89,10 +72,9 @@ class Band(Method):
         fills = np.ceil(cuts.filters * outputs / 16) == cuts.row_tiles
         cuts = cuts.where(whole_words & fills & ((cuts.tile == self.up) | ~along).all(0))
 
-        cuts.slides = np.where(
-            cuts.axis == NO_AXIS, 1, balanced(spans, most_slides)[cuts.axis.astype(int)]
-        )
-        cuts.slide_step = np.where(cuts.axis == NO_AXIS, 1, steps[cuts.axis.astype(int)])
+        axis, still = cuts.axis.astype(int), cuts.axis == NO_AXIS
+        cuts.slides = np.where(still, 1, balanced(spans, most_slides)[axis])
+        cuts.slide_step = np.where(still, 1, steps[axis])
         gaps, width = self._gaps(cuts), self.entry_width
         firsts = np.ceil(self.phase / self.up)
         firsts[2] -= firsts[2] % width
@@ -100,10 +82,14 @@ class Band(Method):
         cuts.entries = np.floor((spans - 1 - firsts) / gaps) + 1
         cuts.window = np.maximum(cuts.entries, 0).prod(0)
         # Whole slides may reach past the window.
-        cuts.taps = self.taps + self.along(cuts) * (cuts.entries * gaps - spans) / self.dilation
-        return cuts.where(
-            (cuts.window > 0) & ((cuts.slides > cuts.slide_step) | (cuts.axis == NO_AXIS))
-        )
+        beyond = np.ceil((cuts.entries * gaps - spans) / self.dilation)
+        cuts.taps = self.taps + self.along(cuts) * beyond
+        return cuts.where((cuts.window > 0) & ((cuts.slides > cuts.slide_step) | still))
+
+    def planes(self, cuts: Cuts, run: Many) -> Many:
+        """How many planes the windows of so many neighbouring tiles have."""
+        count: Many = (run - 1) * cuts.slide_step + cuts.slides
+        return count
 
     def along(self, cuts: Cuts) -> Any:
         """For each of the three axes, whether the band slides along it."""
@@ -127,9 +113,8 @@ class Band(Method):
         """Of an output and channel, if a warp takes `steps` steps for eight tiles."""
         busy = (cuts.step_cycles**3 + (4 * cuts.wavefronts) ** 3) ** (1 / 3)
         blocks = np.ceil(self.c.filters / cuts.filters)
-        price: Many = (
-            busy * steps * blocks * self.overhang(cuts.tile * cuts.run) / cuts.tile.prod(0)
-        )
+        tiles = self.overhang(cuts.tile * cuts.run) / cuts.tile.prod(0)
+        price: Many = busy * steps * blocks * tiles
         return price
 
     def spread(self, cut: Cuts, lane_bits: int) -> Spread:
@@ -186,7 +171,7 @@ class Band(Method):
 
     def arrange(self, cut: Cuts) -> tuple[list[Layout], float]:
         operands, widths = (self.x, self.y), (self._steps(cut)[2], cut.tile[2])
-        (x, conflicts), (y, _) = map(_skewed, operands, self.cells(cut), widths, self.accesses(cut))
+        (x, conflicts), (y, _) = map(skewed, operands, self.cells(cut), widths, self.accesses(cut))
         return [x, y], conflicts / CONFLICTS
 
     def offsets(self, cells: list[list[Any]], layouts: list[Layout], length: int) -> list[int]:
@@ -245,39 +230,3 @@ def _digits(numbers: Any, channels: int, box: list[int], channels_inner: bool) -
     shape = [*box, channels] if channels_inner else [channels, *box]
     digits = list(np.unravel_index(numbers % math.prod(shape), shape))
     return [digits.pop(), *digits] if channels_inner else digits
-
-
-def _skewed(operand: Operand, cells: list[int], width: int, access: Access) -> tuple[Layout, float]:
-    """The layout in which the samples meet the fewest bank conflicts, and how many those are."""
-    met = [tile + cell for tile, cell in zip(access.tiles, access.within, strict=True)]
-    apart = width * operand.cell.itemsize
-    splits_rows = operand.inner != WIDTH or apart % (2 * UNIT) == 0
-    periods = [1, 1, 1, 1, 1, width if splits_rows else 1]
-    skews: dict[int, Any] = {}
-
-    def laid_out() -> Layout:
-        return operand.layout(cells, periods, lambda d, units: skews.get(d, 0))
-
-    conflicts = 1.0
-    for d in (WIDTH, HEIGHT, DEPTH, SAMPLE, CHANNEL):
-        free = splits_rows if d == WIDTH else d not in (operand.inner, operand.fastest)
-        if free and np.ndim(met[d]) and np.ptp(met[d], -1).any():
-            skews[d] = np.arange(BANKS)[:, None, None]
-            layout = laid_out()
-            wavefronts = _wavefronts(layout.offset(met), access.bytes)
-            skews[d] = int(np.argmin(wavefronts * np.sqrt(np.ravel(layout.bytes))))
-            conflicts = wavefronts[skews[d]]
-            if conflicts == 1:
-                break
-    return laid_out(), conflicts
-
-
-def _wavefronts(offsets: Any, size: int) -> Any:
-    """The mean over the samples, for each choice, of accesses at (choice, sample, lane)."""
-    size = max(size, 4)
-    banks = UNIT * BANKS // size  # and so many lanes are served together
-    words = np.sort(offsets.reshape(len(offsets), -1, banks) // size)
-    distinct = np.diff(words, prepend=-1) != 0
-    accesses = np.arange(words[..., 0].size).reshape(*words.shape[:2], 1)
-    per_bank = np.bincount((accesses * banks + words % banks)[distinct], minlength=words.size)
-    return per_bank.reshape(words.shape).max(2).mean(1)

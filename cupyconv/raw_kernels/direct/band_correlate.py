@@ -19,13 +19,13 @@ from cupyconv.raw_kernels.direct.band import (
     MOST_WARPS,
     NO_AXIS,
     STEP,
-    Access,
     Band,
     Spread,
 )
+from cupyconv.raw_kernels.direct.banks import Access
 from cupyconv.raw_kernels.direct.method import MOST_SCRATCH
 from cupyconv.raw_kernels.direct.patch import CHANNEL, UNIT, WIDTH, Layout, small_divisor
-from cupyconv.raw_kernels.direct.search import Cuts, Many, balanced, kind_of
+from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, balanced, kind_of
 from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
 
 PACK_SOURCE, PACK_THREADS = ("direct/band_pack.cu", "band_pack"), 128
@@ -54,63 +54,55 @@ class BandCorrelate(Band):
         cuts = self.cut_channels(cuts, entries, lambda size: 1.04 * size, share=0.9)
         cuts.steps = np.ceil(cuts.channels / self.entry_channels * cuts.window / STEP)
         slides = cuts.steps * cuts.slides * np.ceil(c.channels / cuts.channels)
-        cuts.band_bytes = (
-            c.groups * np.ceil(c.filters / cuts.filters) * slides * self._slide_bytes(cuts)
-        )
+        bands = c.groups * np.ceil(c.filters / cuts.filters)
+        cuts.band_bytes = bands * slides * self._slide_bytes(cuts)
         room = min(c.workspace_limit - sum(self.route.scratch), MOST_SCRATCH)
-        short = np.where(
-            cuts.two_levels, slides <= CHAIN * MOST_CHAINS, slides <= 2 * self.format.retire_steps
-        )
-        return cuts.where(short & (cuts.band_bytes + self._copy_bytes(cuts) <= room))
+        most_slides = np.where(cuts.two_levels, CHAIN * MOST_CHAINS, 2 * self.format.retire_steps)
+        fits = cuts.band_bytes + self._copy_bytes(cuts) <= room
+        return cuts.where(fits & (slides <= most_slides))
 
     def tiles(self) -> Cuts:
-        c, fmt, cuts = self.c, self.format, self.all_tiles(MOST_PLANES)
-        # Odd runs are for small images: large ones gain little, and would need more kernels.
-        small = [a.outputs < 128 * a.up for a in c.axes[:2]]
-        warps = Cuts.of(column_tiles=(4, 6, 7, 8, 12, 14, 16), ahead=(2, 4))
-        columns, sliding = warps.column_tiles, (cuts.axis != NO_AXIS)[:, None]
-        odd = sliding & np.take(small, cuts.axis.astype(int))[:, None]
-        tiles = cuts.row_tiles[:, None] * columns
-        allowed = (odd | np.isin(columns, (4, 8, 16))) & (tiles <= 32)
-        cuts = cuts.paired(warps, allowed & (tiles * cuts.slides[:, None] * fmt.planes <= MOST_MMA))
-        cuts.run = np.where(self.along(cuts), cuts.column_tiles, 1)
+        c, fmt, cuts = self.c, self.format, self._warps(self.all_tiles(MOST_PLANES))
+        steps = np.ceil(c.channels / self.entry_channels * cuts.window / STEP)
+        steps *= 1.02 if c.channels > 1 else 1  # chunks may end within a step
+        long = np.full(len(cuts), c.terms > STEP * self.pair * fmt.retire_steps)
+        cuts.two_levels = 1.0 * (steps * cuts.slides > CHAIN if fmt.short_chains else long)
 
-        words = c.channels / self.entry_channels * cuts.window
-        steps = np.ceil(words / STEP) * (1 + 0.02 * (c.channels > 1))  # chunks may end within one
-        long = (
-            steps * cuts.slides > CHAIN
-            if fmt.short_chains
-            else c.terms > STEP * self.pair * fmt.retire_steps
-        )
-        cuts.two_levels = np.ones(len(cuts)) * long
         loads, sliding = cuts.row_tiles * fmt.planes, cuts.axis != NO_AXIS
-        cuts.ahead = np.where(
-            sliding, balanced(cuts.slides, np.maximum(cuts.ahead, 4 // loads)), cuts.ahead
-        )
-        planes = (cuts.column_tiles - 1) * cuts.slide_step + cuts.slides
+        evenly = balanced(cuts.slides, np.maximum(cuts.ahead, 4 // loads))
+        cuts.ahead = np.where(sliding, evenly, cuts.ahead)
+        mma, planes = cuts.row_tiles * cuts.column_tiles, self.planes(cuts, cuts.column_tiles)
         held = np.where(sliding, cuts.column_tiles * cuts.slide_step + 2, 5) * 2 * fmt.planes
-        sums = cuts.row_tiles * cuts.column_tiles * fmt.sum_bytes * (1 + cuts.two_levels)
-        cuts.registers = cost.register_limit(
-            sums + 4 * loads * cuts.ahead + held + 28 + 4 * cuts.row_tiles
-        )
-        mma = cuts.row_tiles * cuts.column_tiles * cuts.slides
-        cuts.step_cycles = self.step_cycles(
-            mma, 2 * planes, loads * cuts.slides + 6, cuts.two_levels
-        )
+        sums, band = mma * fmt.sum_bytes * (1 + cuts.two_levels), 4 * loads * cuts.ahead
+        cuts.registers = cost.register_limit(sums + band + held + 28 + 4 * cuts.row_tiles)
+        others = loads * cuts.slides + 6
+        cuts.step_cycles = self.step_cycles(mma * cuts.slides, 2 * planes, others, cuts.two_levels)
         cuts.wavefronts = CONFLICTS * planes * self.word_bytes / 2 + 4 * loads * cuts.slides + 1
         cuts.cycles = cuts.step_cycles * steps / c.channels * 4 / cuts.column_tiles
 
-        # Channels-last depthwise blocks take many groups, and so have room only for small tiles.
-        whole = (cuts.entries[:2] == 1) | ~self.along(cuts)[:2]
+        # Among equals, small tiles come first, and then those that load further ahead.
         cuts.price = self.price(cuts, steps / cuts.column_tiles) + 0.05 * cuts.tile.prod(0)
-        cuts = cuts.where((cuts.registers < np.inf) & (planes <= MOST_PLANES) & whole.all(0))
         cuts.price *= 1 + 0.05 / cuts.ahead
-        kind = kind_of(
-            cuts.registers, cuts.row_tiles, np.ceil(np.log2(cuts.column_tiles)), cuts.axis + 1
+        cuts = cuts.where((cuts.registers < np.inf) & (planes <= MOST_PLANES))
+        width = np.ceil(np.log2(cuts.column_tiles))
+        cuts = cuts.best(
+            1, cuts.price, kind_of(cuts.registers, cuts.row_tiles, width, cuts.axis + 1)
         )
-        cuts = cuts.best(1, cuts.price, kind)
         cuts = cuts.best(TILES_KEPT, cuts.price, cuts.registers)
         return cuts.where(cuts.price < 2 * cuts.price.min(initial=np.inf))
+
+    def _warps(self, cuts: Cuts) -> Cuts:
+        """Each tile with each width of a warp, and each number of slides that it loads `ahead`."""
+        cuts = cuts.where(((cuts.entries == 1) | ~self.along(cuts)).all(0))  # all slides at once
+        warps = Cuts.of(column_tiles=(4, 6, 7, 8, 12, 14, 16), ahead=(2, 4))
+        # Odd runs are for small images: large ones gain little, and would need more kernels.
+        small = np.array([[a.outputs < 128 * a.up] for a in self.c.axes])
+        odd = (self.along(cuts) & small).any(0)[:, None]
+        mma = cuts.row_tiles[:, None] * warps.column_tiles
+        short = mma * cuts.slides[:, None] * self.format.planes <= MOST_MMA
+        cuts = cuts.paired(warps, (odd | np.isin(warps.column_tiles, POWERS)) & (mma <= 32) & short)
+        cuts.run = np.where(self.along(cuts), cuts.column_tiles, 1)
+        return cuts
 
     def _slide_bytes(self, cuts: Cuts) -> Any:
         return cuts.row_tiles * self.format.planes * 32 * UNIT
@@ -125,9 +117,8 @@ class BandCorrelate(Band):
         steps: Many = cuts.steps * np.ceil(self.c.channels / cuts.channels)
         sums = 4 * cuts.row_tiles * cuts.column_tiles
         packing = finish.LAUNCH_SECONDS + 2 * cuts.band_bytes / finish.BYTES_PER_SECOND
-        wavefronts = steps * cuts.wavefronts * cuts.conflicts + sums * max(
-            self.y.cell.itemsize / 4, 0.7
-        )
+        spilling = sums * max(self.y.cell.itemsize / 4, 0.7)
+        wavefronts = steps * cuts.wavefronts * cuts.conflicts + spilling
         setup = 50 * cuts.row_tiles + 40 * np.ceil(STEP * cuts.steps / cuts.threads)
         mma = steps * cuts.slides * sums / 4 * self.format.mma_cycles
         work = self.total_work(cuts, (mma, steps * cuts.step_cycles, wavefronts), setup, 2 * sums)

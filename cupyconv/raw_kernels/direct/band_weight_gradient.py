@@ -16,9 +16,9 @@ from cupyconv.raw_kernels.direct.band import (
     MOST_WARPS,
     NO_AXIS,
     STEP,
-    Access,
     Band,
 )
+from cupyconv.raw_kernels.direct.banks import Access
 from cupyconv.raw_kernels.direct.patch import WIDTH, Layout, small_divisor
 from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, up_to
 
@@ -39,9 +39,8 @@ class BandWeightGradient(Band):
         steps = cuts.counts.prod(0)[:, None] / (lanes * run * warps.tile_warps)
         count = cuts.entry_warps[:, None] * (warps.tile_warps * warps.groups)
         useful = (steps % 1 == 0) & (steps * run >= 2) & (steps <= MOST_STEPS)
-        cuts = cuts.paired(
-            warps, useful & (count >= 3) & (count <= np.maximum(warps.groups, MOST_WARPS / 2))
-        )
+        most = np.maximum(warps.groups, MOST_WARPS / 2)
+        cuts = cuts.paired(warps, useful & (count >= 3) & (count <= most))
         cuts.threads = 32 * cuts.entry_warps * cuts.tile_warps * cuts.groups
         cuts.steps = cuts.counts.prod(0) / (lanes * cuts.run.prod(0) * cuts.tile_warps)
         x, y, tables = self.rough_bytes(cuts)
@@ -68,30 +67,21 @@ class BandWeightGradient(Band):
         self._weigh(cuts, cuts.column_tiles)
 
         sliding, run = cuts.axis != NO_AXIS, cuts.run.prod(0)
-        sums = (
-            cuts.row_tiles
-            * cuts.slides
-            * cuts.column_tiles
-            * fmt.sum_bytes
-            * (1 + fmt.short_chains)
-        )
-        held = fmt.planes * (
-            4 * cuts.row_tiles * np.minimum(run, np.ceil(cuts.slides / cuts.slide_step) + sliding)
-            + 8
-        )
+        mma = cuts.row_tiles * cuts.slides * cuts.column_tiles
+        sums = mma * fmt.sum_bytes * (1 + fmt.short_chains)
+        live = np.minimum(run, np.ceil(cuts.slides / cuts.slide_step) + sliding)  # fragments of dy
+        held = fmt.planes * (4 * cuts.row_tiles * live + 8)
         corners = (2 * cuts.row_tiles + cuts.column_tiles) * (1 + 2 * self.pair * sliding)
         cuts.registers = cost.register_limit(sums + held + corners + np.where(sliding, 22, 34))
-        steps = (
-            cuts.entry_warps * np.ceil(c.channels / cuts.channels) / (c.channels * run * self.pair)
-        )
+
+        channel_blocks = np.ceil(c.channels / cuts.channels)
+        filter_blocks = np.ceil(c.filters / cuts.filters)
+        steps = cuts.entry_warps * channel_blocks / (c.channels * run * self.pair)
         cuts.cycles = cuts.step_cycles * steps * 4
         # Each block loads its own dy, and its own x.
-        loads = c.filters / cuts.channels + np.ceil(c.filters / cuts.filters) * (
-            self.stride.prod() + 1
-        )
+        loads = c.filters / cuts.channels + filter_blocks * (self.stride.prod() + 1)
         cuts.price = self.price(cuts, steps) + loads / self.pair
-        planes = (run - 1) * cuts.slide_step + cuts.slides
-        cuts = cuts.where((cuts.registers < np.inf) & (planes <= MOST_PLANES))
+        cuts = cuts.where((cuts.registers < np.inf) & (self.planes(cuts, run) <= MOST_PLANES))
         return cuts.best(TILES_KEPT, cuts.price, cuts.registers)
 
     def _run(self, outputs: int) -> int:
@@ -100,9 +90,8 @@ class BandWeightGradient(Band):
     def _weigh(self, cuts: Cuts, column_tiles: Many) -> None:
         """What a step takes."""
         run = cuts.run.prod(0)
-        planes = (run - 1) * cuts.slide_step + cuts.slides
         whole_dy = (cuts.tile[2] == 1) & (self.y.inner == WIDTH)
-        dy, x = 4 * cuts.row_tiles * run, 2 * column_tiles * planes
+        dy, x = 4 * cuts.row_tiles * run, 2 * column_tiles * self.planes(cuts, run)
         paired = (self.pair - 1) * (x + dy * ~whole_dy)  # words that take two loads and a merge
         mma = cuts.row_tiles * column_tiles * cuts.slides * run
         cuts.step_cycles = self.step_cycles(mma, x + dy, 2 * paired + 8, self.format.short_chains)
@@ -119,17 +108,13 @@ class BandWeightGradient(Band):
         closing = (20 * cuts.row_tiles * cuts.slides + 40) * cuts.column_tiles
         mma = cuts.row_tiles * cuts.column_tiles * cuts.slides * cuts.run.prod(0)
         arithmetic = cuts.steps * mma * self.format.mma_cycles
-        loop = (
-            arithmetic,
-            cuts.steps * cuts.step_cycles,
-            cuts.steps * cuts.wavefronts * cuts.conflicts,
-        )
+        wavefronts = cuts.steps * cuts.wavefronts * cuts.conflicts
+        loop = arithmetic, cuts.steps * cuts.step_cycles, wavefronts
         return self.total_work(cuts, loop, closing)
 
     def accesses(self, cut: Cuts) -> list[Access]:
-        x, dy = self.tile_cells(
-            cut, self.spread(cut, 2 + self.pair).lanes[:, LANES % 4 * self.pair]
-        )
+        lanes = self.spread(cut, 2 + self.pair).lanes
+        x, dy = self.tile_cells(cut, lanes[:, LANES % 4 * self.pair])
         samples = 8 * np.arange(6)[:, None] + LANES // 4
         entries, rows = self.entry_cells(cut, samples), self.row_cells(cut, samples[:2])
         return [Access(x, entries, self.word_bytes), Access(dy, rows, self.word_bytes)]

@@ -16,6 +16,7 @@ from cupyconv.raw_kernels import finish
 from cupyconv.raw_kernels.direct.search import Many
 
 CLOCK = 1.75e9
+RESERVED_SHARED = 1024  # bytes that the driver takes for each block
 REGISTERS = (64, 80, 96, 128, 168, 255)  # the limits that whole warps on each scheduler allow
 # Instructions of one thread.
 PER_ROW = 7.0  # for each of its dimensions
@@ -116,7 +117,9 @@ def resident(card: Card, threads: Many, registers: Many, shared: Any = 0) -> Man
     """How many blocks a multiprocessor holds."""
     warps = 4 * np.floor(512 / registers)
     blocks: Many = np.floor(
-        np.minimum(32 * warps / threads, card.shared_per_multiprocessor / (shared + 1024))
+        np.minimum(
+            32 * warps / threads, card.shared_per_multiprocessor / (shared + RESERVED_SHARED)
+        )
     )
     return blocks
 

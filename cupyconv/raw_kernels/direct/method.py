@@ -1,9 +1,11 @@
 """What the direct methods share: how they choose patches, share them out, and count their work.
 
-Every method's cuts have these columns: `tile` and `taps` (three each; a weight gradient's stencil
-rounds its taps up to whole boxes), `counts` (tiles of a patch along the batch and the three axes),
-the `groups`, `filters` and `channels` of a patch, `threads` and `registers`. A
-`run` (three) is the tiles that a patch has to take together.
+Every method's cuts have these columns:
+  tile, taps, run   three each: a tile's outputs; the taps that a patch covers, which may be rounded
+                    up; and the tiles that it has to take together
+  counts            the tiles of a patch, along the batch and the three axes
+  groups, filters, channels   those of a patch
+  threads, registers, buffers, shared   of a block; its shared bytes are rough until `offers`
 """
 
 from __future__ import annotations
@@ -18,15 +20,7 @@ from cupyconv.candidate import Candidate, Card
 from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels import finish
 from cupyconv.raw_kernels.direct import cost
-from cupyconv.raw_kernels.direct.patch import (
-    CHANNEL,
-    DEPTH,
-    GROUP,
-    UNIT,
-    WIDTH,
-    Layout,
-    Operand,
-)
+from cupyconv.raw_kernels.direct.patch import CHANNEL, DEPTH, GROUP, UNIT, WIDTH, Layout, Operand
 from cupyconv.raw_kernels.direct.search import (
     POWERS,
     SHAPES,
@@ -42,6 +36,7 @@ MOST_THREADS = 256
 MOST_SCRATCH = 64 << 20
 WAVES = np.array([0, 1, 2, 3, 5, 8])  # beyond the fewest that are possible
 SHAPES_KEPT = 2  # for each tile, and each number of tiles in a patch
+ROW_CELLS, CELL_CYCLES = 24, 3  # for that first choice: what a row costs, and what a cell does
 
 
 class Offer(NamedTuple):
@@ -82,30 +77,28 @@ class Method(Tiling):
 
     def shortlist(self, count: int, like: Offer | None = None) -> Cuts:
         """The quickest cuts by rough figures; if asked, those that make the kernel of `like`."""
-        self.tried = self.tiles() if like is None else like.tile
-        self.tried.number = np.arange(len(self.tried))
-        cuts = self.cuts(self.tried)
+        tiles = self.tiles() if like is None else like.tile
+        tiles.number, self.tried = np.arange(len(tiles)), tiles
+        cuts = self.cuts(tiles)
         # A block that takes just one patch needs fewer registers, and the card balances them.
         persists = (like.cut.persists,) if like else (1,) if self.c.weight_gradient else (0, 1)
-        choices = Cuts.of(persists=persists, conflicts=(1,))
-        wanted = cuts.buffers == like.cut.buffers if like else cuts.buffers > 0
-        cuts = self._timed(cuts.paired(choices, np.outer(wanted, choices.conflicts) > 0))
+        if like:
+            cuts = cuts.where(cuts.buffers == like.cut.buffers)
+        cuts = self._timed(cuts.paired(Cuts.of(persists=persists, conflicts=(1,))))
         cuts = cuts.where((cuts.each > 1) | (cuts.persists == min(persists)))
         return cuts.best(count, cuts.seconds)
 
     def offers(self, cuts: Cuts) -> list[Offer]:
         """Lay out these cuts, which takes a while, and time them again by their true figures."""
         singles = [cuts.one(i) for i in range(len(cuts))]
-        layouts, conflicts = zip(*map(self.arrange, singles), strict=True) if singles else ((), ())
+        arranged = [self.arrange(cut) for cut in singles]
+        layouts = [layouts for layouts, _ in arranged]
         cuts.shared = np.array(list(map(self.shared_bytes, singles, layouts)), float)
-        cuts.conflicts, cuts.place = np.array(conflicts), np.arange(len(cuts))
+        cuts.conflicts = np.array([conflicts for _, conflicts in arranged])
+        cuts.place = np.arange(len(cuts))
         cuts = self._timed(cuts)
-        return [
-            Offer(
-                seconds, self, cuts.one(i), layouts[cuts.place[i]], self.tried.at(cuts.number[[i]])
-            )
-            for i, seconds in enumerate(cuts.seconds.tolist())
-        ]
+        timed = [(seconds, cuts.one(i)) for i, seconds in enumerate(cuts.seconds.tolist())]
+        return [Offer(s, self, c, layouts[c.place], self.tried.at([c.number])) for s, c in timed]
 
     def _timed(self, cuts: Cuts) -> Cuts:
         cuts = self.split(cuts)
@@ -126,53 +119,44 @@ class Method(Tiling):
 
     def patches(self, cuts: Cuts) -> tuple[Many, Many]:
         """The cells of the patches of x and of y, along each dimension."""
-        counts, tile, taps = (
-            np.reshape(c, (len(c), -1)) for c in (cuts.counts, cuts.tile, cuts.taps)
-        )
+        counts, tile = np.reshape(cuts.counts, (4, -1)), np.reshape(cuts.tile, (3, -1))
         outputs = counts[1:] * tile
-        x = np.vstack([counts[0], cuts.groups, cuts.channels, self.spans(outputs, taps)])
-        x[WIDTH] = rounded_up(
-            x[WIDTH], max(self.entry_width, self.x.vector * (self.x.fastest == WIDTH))
-        )
+        spans = self.spans(outputs, np.reshape(cuts.taps, (3, -1)))
+        vector = self.x.vector if self.x.fastest == WIDTH else 1
+        spans[2] = rounded_up(spans[2], max(self.entry_width, vector))
+        x = np.vstack([counts[0], cuts.groups, cuts.channels, spans])
         return x, np.vstack([counts[0], cuts.groups, cuts.filters, outputs])
 
     def shaped(self, tiles: Cuts, least: int, most: int, multiple: Any = 1) -> Cuts:
         """Give each tile its best patches of `least` to `most` runs, in powers of two.
 
-        `tiles.cycles` is what a warp spends on 32 tiles of one channel. The counts then
-        shrink where that needs no more patches, and leaves their product a `multiple`.
+        The counts then shrink where that needs no more patches, and leaves their product a
+        `multiple`. `tiles.cycles` is what a warp spends on 32 tiles of one channel.
         """
         needed = np.ceil(self.positions / np.vstack([np.ones(len(tiles)), tiles.tile * tiles.run]))
-        sizes = SHAPES.counts.prod(0)
-        useful = (SHAPES.counts < 2 * needed.max(1, keepdims=True, initial=0)).all(0)
-        shapes = SHAPES.where(useful & (sizes >= least) & (sizes <= most))
-        chosen, shape = np.nonzero((shapes.counts[:, None] < 2 * needed[..., None]).all(0))
-        needed, counts = needed[:, chosen], shapes.counts[:, shape]
-        kind = chosen * 2 * most + counts.prod(0)
-        patches = np.ceil(needed / counts)
+        sizes = SHAPES.prod(0)
+        useful = (2 * needed.max(1, keepdims=True, initial=0) > SHAPES).all(0)
+        shapes = SHAPES[:, useful & (sizes >= least) & (sizes <= most)]
+        chosen, shape = np.nonzero((shapes[:, None] < 2 * needed[..., None]).all(0))
+        needed, counts = needed[:, chosen], shapes[:, shape]
+        kind, patches = chosen * 2 * most + counts.prod(0), np.ceil(needed / counts)
         multiple = np.broadcast_to(multiple, len(tiles))[chosen]
         for d, fewer in enumerate(np.ceil(needed / patches)):
-            counts[d] = np.where(
-                counts.prod(0) / counts[d] * fewer % multiple == 0, fewer, counts[d]
-            )
-
+            allowed = counts.prod(0) / counts[d] * fewer % multiple == 0
+            counts[d] = np.where(allowed, fewer, counts[d])
         counts[1:] *= tiles.run[:, chosen]
+
         outputs = counts[1:] * tiles.tile[:, chosen]
         spans = self.spans(outputs, tiles.taps[:, chosen])
-        row = 24  # costs about as much as so many cells
-        moved = spans[0] * spans[1] * (spans[2] + row)
-        moved += outputs[0] * outputs[1] * (outputs[2] + row) * (self.c.filters / self.c.channels)
-        estimate = patches.prod(0) * (3 * counts[0] * moved + counts.prod(0) * tiles.cycles[chosen])
-        for operand, step in (
-            (self.x, outputs[2] * self.stride[2] / self.up[2]),
-            (self.y, outputs[2]),
-        ):
-            if operand.fastest == WIDTH:
-                estimate[step % operand.vector != 0] = np.inf
-        kept = Cuts(chosen=chosen, counts=counts).where(estimate < np.inf)
-        kept = kept.best(SHAPES_KEPT, estimate[estimate < np.inf], kind[estimate < np.inf])
-        cuts = tiles.at(kept.chosen)
-        cuts.counts = kept.counts
+        x, y = (cells[0] * cells[1] * (cells[2] + ROW_CELLS) for cells in (spans, outputs))
+        moving = CELL_CYCLES * counts[0] * (x + y * (self.c.filters / self.c.channels))
+        price = patches.prod(0) * (moving + counts.prod(0) * tiles.cycles[chosen])
+        shaped = Cuts(chosen=chosen, counts=counts, kind=kind, price=price)
+        x_step = outputs[2] * self.stride[2] / self.up[2]
+        shaped = shaped.where(self.x.aligns(x_step) & self.y.aligns(outputs[2]))
+        shaped = shaped.best(SHAPES_KEPT, shaped.price, shaped.kind)
+        cuts = tiles.at(shaped.chosen)
+        cuts.counts = shaped.counts
         return cuts
 
     def group_choices(self, most: int) -> list[int]:
@@ -191,10 +175,8 @@ class Method(Tiling):
     def buffered(self, cuts: Cuts) -> Cuts:
         """Each cut with one buffer, and also with two if its loads are asynchronous."""
         loaded = (self.x, self.y) if self.c.weight_gradient else (self.x,)
-        choices = Cuts.of(
-            buffers=(1, 2)[: 1 + (self.card.arch >= 80 and all(o.copies for o in loaded))]
-        )
-        return cuts.paired(choices, np.ones((len(cuts), len(choices)), bool))
+        asynchronous = self.card.arch >= 80 and all(operand.copies for operand in loaded)
+        return cuts.paired(Cuts.of(buffers=(1, 2) if asynchronous else (1,)))
 
     def cut_channels(
         self, cuts: Cuts, fixed: Many, skewed: Callable[[Many], Many], share: float = 1
@@ -207,40 +189,31 @@ class Method(Tiling):
         x_cells, y_cells = self.patches(cuts)
         x_table, y_table = UNIT * self.x.rows(x_cells), UNIT * self.y.rows(y_cells)
         cuts.x_table = x_table * (self.x.fastest == WIDTH)  # for each channel
-        cuts.tables, cuts.y_bytes = (
-            x_table + y_table - cuts.x_table,
-            skewed(self.y.rough_bytes(y_cells)),
-        )
+        cuts.tables = x_table + y_table - cuts.x_table
+        cuts.y_bytes = skewed(self.y.rough_bytes(y_cells))
         x_cells[CHANNEL] = unit = self._channel_unit()
         cuts.x_bytes = skewed(self.x.rough_bytes(x_cells)) / unit
 
         cuts = self.buffered(cuts)
         least = cuts.fixed + cuts.buffers * (cuts.y_bytes + cuts.tables)
         blocks = np.maximum(cost.resident(self.card, cuts.threads, cuts.registers, least), 1)
-        room = (
-            share * self.card.shared_per_multiprocessor / blocks - 1536 - cuts.fixed
-        ) / cuts.buffers
-        cuts.channels = self.chunk((room - cuts.tables) / (cuts.x_bytes + cuts.x_table))
+        room = share * self.card.shared_per_multiprocessor / blocks - cuts.fixed
+        room = (room - 1.5 * cost.RESERVED_SHARED) / cuts.buffers - cuts.tables
+        cuts.channels = self.chunk(room / (cuts.x_bytes + cuts.x_table))
         patch = np.maximum(cuts.x_bytes * cuts.channels, cuts.y_bytes)
-        cuts.shared = cuts.fixed + cuts.buffers * (
-            patch + cuts.tables + cuts.x_table * cuts.channels
-        )
+        tables = cuts.tables + cuts.x_table * cuts.channels
+        cuts.shared = cuts.fixed + cuts.buffers * (patch + tables)
         return cuts
 
     def _channel_unit(self) -> int:
         return self.x.vector if self.x.fastest == CHANNEL else 1
-
-    def counts_of(self, cells: Many, operand: Operand) -> Many:
-        """How many patches of these cells cover an array, along each dimension."""
-        counts: Many = np.ceil(np.array(operand.sizes)[:, None] / cells)
-        return counts
 
     def split(self, cuts: Cuts) -> Cuts:
         """Share the patches among blocks, for the cuts that fit a multiprocessor."""
         cuts.resident = cost.resident(self.card, cuts.threads, cuts.registers, cuts.shared)
         cuts = cuts.where(cuts.resident >= 1)
         most_patches = cuts.most_patches if self.c.weight_gradient else np.inf
-        counts = self.counts_of(self.patches(cuts)[1], self.y)
+        counts = np.ceil(np.array(self.y.sizes)[:, None] / self.patches(cuts)[1])
         owners, patches = counts[GROUP] * counts[CHANNEL], counts[0] * counts[DEPTH:].prod(0)
         room, most_splits = self.card.multiprocessors * cuts.resident, np.inf
         if self.c.weight_gradient:
@@ -252,12 +225,10 @@ class Method(Tiling):
         waves = np.ceil(fewest * owners / room) + WAVES[:, None]
         each = np.ceil(patches / np.clip(np.floor(waves * room / owners), 1, most_splits))
         splits = np.ceil(patches / each)
-        overhead = 1 if self.c.weight_gradient else 0.3
-        choice = (
-            (np.ceil(splits * owners / room) * (each + overhead)).argmin(0),
-            np.arange(len(cuts)),
-        )
-        cuts.splits, cuts.all_patches = np.where(cuts.persists, splits[choice], patches), patches
+        overhead = 1 if self.c.weight_gradient else 0.3  # in patches
+        best = (np.ceil(splits * owners / room) * (each + overhead)).argmin(0)
+        cuts.splits = np.where(cuts.persists, splits[best, np.arange(len(cuts))], patches)
+        cuts.all_patches = patches
         cuts.each, cuts.blocks = np.ceil(patches / cuts.splits), cuts.splits * owners
         small = (patches < 2**30) & (cuts.blocks < 2**31)
         return cuts.where((cuts.each <= most_patches) & small)
@@ -306,23 +277,14 @@ class Method(Tiling):
     def rough_bytes(self, cuts: Cuts) -> tuple[Many, Many, Many]:
         """Of the patches of x and y, and of both their tables."""
         x, y = self.patches(cuts)
-        return (
-            self.x.rough_bytes(x),
-            self.y.rough_bytes(y),
-            UNIT * (self.x.rows(x) + self.y.rows(y)),
-        )
+        tables = UNIT * (self.x.rows(x) + self.y.rows(y))
+        return self.x.rough_bytes(x), self.y.rough_bytes(y), tables
 
     def explain(self, cut: Cuts) -> str:
         """What a block takes."""
         outputs = [cut.counts[0], *(n * t for n, t in zip(cut.counts[1:], cut.tile, strict=True))]
+        counts = {"groups": cut.groups, "filters": cut.filters, "channels": cut.channels}
         parts = [f"{'x'.join(map(str, outputs))} positions"]
-        for count, name in (
-            (cut.groups, "groups"),
-            (cut.filters, "filters"),
-            (cut.channels, "channels"),
-        ):
-            parts += [f"{count} {name}"] * (count > 1)
-        split = (
-            f"; sum split {cut.splits} ways" if self.c.weight_gradient and cut.splits > 1 else ""
-        )
+        parts += [f"{count} {name}" for name, count in counts.items() if count > 1]
+        split = f"; sum split {cut.splits} ways" * (self.c.weight_gradient and cut.splits > 1)
         return f"{', '.join(parts)} at a time{split}"

@@ -66,6 +66,10 @@ class Operand:
         self.plain = self.contiguous and cell == self.view.dtype
         self.copies = self.plain and self.vector * cell.itemsize >= 4  # with no stop in registers
 
+    def aligns(self, step: Many) -> Any:
+        """Whether patches so far apart along the last axis all start at whole vectors."""
+        return step % (self.vector if self.fastest == WIDTH else 1) == 0
+
     def vector_for(self, cells: Any) -> Any:
         return np.gcd(np.asarray(cells[self.fastest], int), self.vector)
 
@@ -83,15 +87,13 @@ class Operand:
         runs = present.prod(0) / run
         spacing = min(abs(self.strides[self.fastest]) * self.view.dtype.itemsize, SECTOR)
         located = sum(self.used[d] for d in DIMENSIONS if d not in self.column_dimensions)
+        accesses = items if self.contiguous else total
         return Moves(
             rows=rows * (located + 1),
             columns=np.maximum(items / rows, threads),
             items=items,
             handled=total * (not self.plain) + items * (not copies),
-            wavefronts=np.maximum(
-                total * self.cell.itemsize / 4, items if self.contiguous else total
-            )
-            / 32,
+            wavefronts=np.maximum(total * self.cell.itemsize / 4, accesses) / 32,
             sectors=runs * np.ceil(run * spacing / SECTOR),
             runs=runs,
             waits=np.ceil(items / threads / np.minimum(rows, 7)) * (not copies),
@@ -119,11 +121,7 @@ class Operand:
         if self.inner == WIDTH and periods[WIDTH] > 1:
             skews[WIDTH] = UNIT * skew_of(WIDTH, periods[WIDTH] * self.cell.itemsize // UNIT)
             size = size + (cells[WIDTH] - 1) // periods[WIDTH] * skews[WIDTH]
-        order = (
-            [WIDTH, *planes, CHANNEL, GROUP]
-            if self.inner == WIDTH
-            else [CHANNEL, GROUP, WIDTH, *planes]
-        )
+        order = [CHANNEL, GROUP, WIDTH, *planes] + [CHANNEL, GROUP] * (self.inner == WIDTH)
         for d in order[order.index(self.inner) + 1 :]:
             if d == self.fastest:
                 # Lanes that move neighbouring vectors take the banks that the last axis leaves.
@@ -141,12 +139,8 @@ class Operand:
     def constants(self, layout: Layout) -> str:
         """The last arguments of `Mover`."""
         used = sum(self.used[d] << d for d in DIMENSIONS)
-        return ",".join(
-            map(
-                str,
-                (self.fastest, self.inner, self.vector_for(layout.cells), used, *layout.periods),
-            )
-        )
+        arguments = self.fastest, self.inner, self.vector_for(layout.cells), used, *layout.periods
+        return ",".join(map(str, arguments))
 
     def parameters(
         self, layout: Layout, firsts: list[int], steps: list[int], places: list[int], threads: int

@@ -36,15 +36,15 @@ class Cuts:
         picks = np.indices([column.shape[-1] for column in columns]).reshape(len(columns), -1)
         return cls(**{n: c[..., p] for n, c, p in zip(choices, columns, picks, strict=True)})
 
-    def at(self, picks: NDArray[np.intp]) -> Cuts:
+    def at(self, picks: Any) -> Cuts:
         return Cuts(**{name: column.take(picks, -1) for name, column in self.__dict__.items()})
 
     def where(self, kept: NDArray[np.bool_]) -> Cuts:
         return self.at(np.flatnonzero(kept))
 
-    def paired(self, others: Cuts, allowed: NDArray[np.bool_]) -> Cuts:
+    def paired(self, others: Cuts, allowed: Any = True) -> Cuts:
         """Each cut with each of the others, where `allowed[cut, other]`."""
-        mine, theirs = np.nonzero(allowed)
+        mine, theirs = np.nonzero(np.broadcast_to(allowed, (len(self), len(others))))
         return Cuts(**self.at(mine).__dict__ | others.at(theirs).__dict__)
 
     def best(self, count: int, cost: Many, kind: Many | None = None) -> Cuts:
@@ -90,14 +90,10 @@ def rounded_up(size: Any, unit: Any) -> Any:
 
 def kind_of(*digits: Many) -> Many:
     """One number for each combination of digits below 256."""
-    kind: Many = sum(digit * 256.0**place for place, digit in enumerate(digits))  # type: ignore[assignment]
+    kind: Many = 256.0 ** np.arange(len(digits)) @ np.array(digits)
     return kind
 
 
 POWERS = tuple(2**bit for bit in range(11))
-# Tiles of a patch along the batch and the three axes.
-SHAPES = Cuts.of(
-    counts=[
-        s for s in itertools.product(POWERS, repeat=4) if s[0] * s[1] * s[2] * s[3] <= POWERS[-1]
-    ]
-)
+# The tiles that a patch may have along the batch and the three axes, as (4, count).
+SHAPES = 2.0 ** np.argwhere(np.indices([len(POWERS)] * 4).sum(0) < len(POWERS)).T

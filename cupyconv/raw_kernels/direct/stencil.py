@@ -24,15 +24,7 @@ from cupyconv.raw_kernels.direct.patch import (
     Operand,
     small_divisor,
 )
-from cupyconv.raw_kernels.direct.search import (
-    Cuts,
-    Many,
-    balanced,
-    kind_of,
-    rounded_up,
-    triples,
-    up_to,
-)
+from cupyconv.raw_kernels.direct.search import Cuts, Many, balanced, kind_of, triples, up_to
 from cupyconv.raw_kernels.parameters import Constants
 
 MOST_INSTRUCTIONS = 2000  # in an unrolled step, which has to stay in the instruction cache
@@ -58,55 +50,45 @@ class Stencil(Method):
         self.y.hold(narrow if c.weight_gradient else self.stored, self.across)
         self.vector = 1 if self.across else UNIT // self.value.itemsize
         self.words = self.value.itemsize / 4
-        # Of a load from a patch.
-        self.load_instructions = 1.3 + (self.x.cell != self.value) * 0.8
+        self.load_instructions = 1.3 if self.x.cell == self.value else 2.1  # for one of a patch
         self.load_wavefronts = self.vector * self.words
-        real = self.value.char.lower() if self.value.kind in "fc" else None
-        rough = c.dtype.itemsize == 2 or c.tf32
-        self.chain = {"f": ROUGH_CHAIN if rough else FLOAT_CHAIN, "d": DOUBLE_CHAIN}.get(
-            real or "", math.inf
-        )
-        parts = (
-            1 if self.value.kind != "c" else 4 if c.w.dtype.kind == "c" or c.weight_gradient else 2
-        )
-        self.product_instructions = (
-            parts * (2 if c.order else 1) * (4 if self.value == np.uint64 else 1)
-        )
-        self.product_cycles = self.product_instructions * (1 if real == "f" else 2)
 
-    def all_tiles(self, filters: list[int], widths: tuple[int, ...]) -> Cuts:
-        """Every tile with every box, and what one step of a thread takes."""
-        depth, height, width = self.c.axes
-        sizes = [
-            up_to(a.outputs, [n * a.up * unit for n in choices])
-            for a, unit, choices in (
-                (depth, 1, (1, 2, 4)),
-                (height, 1, (1, 2, 3, 4, 7, 8)),
-                (width, self.vector, (2, 4, 7, 8) if self.across else widths),
-            )
-        ]
-        cuts = Cuts.of(thread_filters=filters, tile=triples(*sizes), box=self._boxes())
+        single, rough = self.value.char in "fF", c.dtype.itemsize == 2 or c.tf32
+        self.chain: float = ROUGH_CHAIN if rough else FLOAT_CHAIN
+        if not single:
+            self.chain = math.inf if self.value.kind == "u" else DOUBLE_CHAIN
+        self.product_instructions = 2 if c.order or self.value.kind == "c" else 1
+        both_complex = c.w.dtype.kind == "c" or (self.value.kind == "c" and c.weight_gradient)
+        if both_complex or self.value == np.uint64:
+            self.product_instructions = 4
+        self.product_cycles = self.product_instructions * (1 if single else 2)
+
+    def all_tiles(self, widths: tuple[int, ...]) -> Cuts:
+        """Every tile with every box, and what one step of a thread takes. Widths are in vectors."""
+        widths = (2, 4, 7, 8) if self.across else tuple(n * self.vector for n in widths)
+        choices = zip(self.c.axes, ((1, 2, 4), (1, 2, 3, 4, 7, 8), widths), strict=True)
+        sizes = [up_to(a.outputs, [n * a.up for n in counts]) for a, counts in choices]
+        cuts = Cuts.of(thread_filters=self._filters(), tile=triples(*sizes), box=self._boxes())
         cuts.run = np.ones_like(cuts.tile)
         cuts.products = cuts.thread_filters * (cuts.tile * cuts.box / self.up).prod(0)
+
         spans = self.spans(cuts.tile, cuts.box)
-        code = cuts.products * self.product_instructions
-        if self.c.order == Order.NDIMAGE_1D:
-            small = cuts.tile.prod(0) <= 8
-        else:
-            small = (
-                (code <= MOST_INSTRUCTIONS)
-                & (spans[2] <= MOST_SPAN)
-                & (spans[:2].prod(0) * np.minimum(spans[2], 64) <= 4 * MOST_SPAN)
-            )
         rows = np.minimum(spans[:2], cuts.tile[:2] * cuts.box[:2]).prod(0)
-        row_vectors = np.ceil(spans[2] / self.vector) - np.floor(
-            np.maximum(self.phase[2], 0) / self.up[2] / self.vector
-        )
-        row_vectors = np.minimum(
-            row_vectors, cuts.box[2] * np.ceil(cuts.tile[2] * self.stride[2] / self.vector + 1)
-        )
-        cuts.window_loads, cuts.row_cells = rows * row_vectors, row_vectors * self.vector
-        return cuts.where(small)
+        skipped = max(self.phase[2, 0], 0) / self.up[2, 0] // self.vector
+        apart = cuts.box[2] * np.ceil(cuts.tile[2] * self.stride[2] / self.vector + 1)
+        vectors = np.minimum(np.ceil(spans[2] / self.vector) - skipped, apart)
+        cuts.window_loads, cuts.row_cells = rows * vectors, vectors * self.vector
+        if self.c.order == Order.NDIMAGE_1D:
+            return cuts.where(cuts.tile.prod(0) <= 8)
+        short = cuts.products * self.product_instructions <= MOST_INSTRUCTIONS
+        cells = spans[:2].prod(0) * np.minimum(spans[2], 64)
+        return cuts.where(short & (spans[2] <= MOST_SPAN) & (cells <= 4 * MOST_SPAN))
+
+    def _filters(self) -> set[int]:
+        """How many filters a thread may take."""
+        if self.c.filters > 16:
+            return {2, 4, 8}
+        return {int(balanced(self.c.filters, most)) for most in (1, 2, 4, 8)}
 
     def _boxes(self) -> set[tuple[int, ...]]:
         """Whole inner axes, a part of the next, and as little as can be of those outside it."""
@@ -140,9 +122,8 @@ class Stencil(Method):
         Those are the weights' box in a correlation, and the tile of dy in a weight gradient.
         """
         together = np.minimum(moving, held)
-        rows: Many = np.where(
-            together[0] > 1, together[0] * held[1], np.where(together[1] > 1, together[1], 0)
-        )
+        in_plane = np.where(together[1] > 1, together[1], 0)
+        rows: Many = np.where(together[0] > 1, together[0] * held[1], in_plane)
         return rows
 
     def row_conflicts(self, cuts: Cuts) -> Many:
@@ -159,10 +140,8 @@ class Stencil(Method):
         steps = [t * a.stride // a.up for t, a in zip(cut.tile, self.c.axes, strict=True)]
         rows_first = self.across or steps[2] // self.vector % 2 == 0
         x, y = self.cells(cut)
-        return [
-            self._layout(self.x, x, steps, cut, rows_first),
-            self._layout(self.y, y, cut.tile, cut, rows_first),
-        ], 1
+        inputs = self._layout(self.x, x, steps, cut, rows_first)
+        return [inputs, self._layout(self.y, y, cut.tile, cut, rows_first)], 1
 
     def _layout(
         self, operand: Operand, cells: list[int], steps: list[int], cut: Cuts, rows_first: bool
@@ -190,9 +169,8 @@ class Stencil(Method):
 
     def skewed(self, size: Many, cuts: Cuts) -> Many:
         """A patch's bytes with a typical skew."""
-        total: Many = size + 2 * UNIT * cuts.counts[:3].prod(0) * (
-            1 if self.across else cuts.groups
-        )
+        periods = cuts.counts[:3].prod(0) * (1 if self.across else cuts.groups)
+        total: Many = size + 2 * UNIT * periods
         return total
 
     def constants(self, cut: Cuts, chain: int) -> Constants:
@@ -207,25 +185,11 @@ class Stencil(Method):
         if not self.across:
             return super().group_choices(most)
         unit = self.x.vector
-        return sorted(
-            {int(unit * balanced(self.c.groups / unit, n // unit or 1)) for n in (8, 16, 32, 64)}
-        )
-
-    def filter_choices(self) -> list[int]:
-        filters = self.c.filters
-        return sorted(
-            {math.ceil(filters / math.ceil(filters / most)) for most in (1, 2, 4, 8)}
-            if filters <= 16
-            else {2, 4, 8}
-        )
+        vectors = {balanced(self.c.groups / unit, n // unit or 1) for n in (8, 16, 32, 64)}
+        return sorted(int(count * unit) for count in vectors)
 
     def tile_counts(self, cut: Cuts) -> list[int]:
         return [word for count in cut.counts for word in small_divisor(count)]
 
     def describe(self, cut: Cuts) -> str:
         return f"stencil on tiles of {'x'.join(map(str, cut.tile))}; {self.explain(cut)}"
-
-
-def whole_warps(threads: Many) -> Many:
-    rounded: Many = rounded_up(threads, 32)
-    return rounded

@@ -10,8 +10,8 @@ from cupyconv.candidate import Candidate
 from cupyconv.raw_kernels.direct import cost
 from cupyconv.raw_kernels.direct.method import MOST_THREADS
 from cupyconv.raw_kernels.direct.patch import Layout, small_divisor
-from cupyconv.raw_kernels.direct.search import POWERS, Cuts, balanced, up_to
-from cupyconv.raw_kernels.direct.stencil import FLOAT_CHAIN, Stencil, whole_warps
+from cupyconv.raw_kernels.direct.search import POWERS, Cuts, balanced, rounded_up, up_to
+from cupyconv.raw_kernels.direct.stencil import FLOAT_CHAIN, Stencil
 
 TEAM = 8  # threads that add up their sums by shuffles
 MOST_OWNERS = MOST_THREADS // TEAM
@@ -41,10 +41,9 @@ class StencilWeightGradient(Stencil):
         cuts.lanes = balanced(np.ceil(c.filters / cuts.thread_filters), cuts.lanes)
         cuts.filters = cuts.lanes * cuts.thread_filters
         owners, count = cuts.boxes * cuts.channels * cuts.lanes * cuts.groups, cuts.counts.prod(0)
-        cuts.sharers = team * balanced(
-            np.ceil(count / team), np.floor(cuts.threads / owners / team)
-        )
-        cuts.threads, cuts.turns = whole_warps(owners * cuts.sharers), np.ceil(count / cuts.sharers)
+        teams = balanced(np.ceil(count / team), np.floor(cuts.threads / owners / team))
+        cuts.sharers, cuts.turns = team * teams, np.ceil(count / (team * teams))
+        cuts.threads = rounded_up(owners * cuts.sharers, 32)
         x, y, tables = self.rough_bytes(cuts)
         cuts.buffer = self.skewed(x, cuts) + self.skewed(y, cuts) + tables
         cuts = self.buffered(cuts)
@@ -64,7 +63,7 @@ class StencilWeightGradient(Stencil):
         return self.chain == FLOAT_CHAIN
 
     def tiles(self) -> Cuts:
-        cuts = self.all_tiles(self.filter_choices(), (1, 2, 3, 4))
+        cuts = self.all_tiles((1, 2, 3, 4))
         boxes = np.ceil(self.taps / cuts.box)
         cuts.taps, cuts.boxes = boxes * cuts.box, boxes.prod(0)
         cuts = cuts.where((cuts.boxes <= MOST_OWNERS) & (cuts.tile.prod(0) <= FLOAT_CHAIN))
@@ -72,22 +71,13 @@ class StencilWeightGradient(Stencil):
         cuts.chain = np.floor(FLOAT_CHAIN / tile) * two_levels
 
         sums = cuts.thread_filters * cuts.box.prod(0)
-        held = (
-            self.reused(cuts.tile, np.ceil(cuts.box / self.stride))
-            * cuts.tile[2]
-            * cuts.thread_filters
-        )
-        registers = (
-            self.words * ((1 + two_levels) * sums + cuts.row_cells + np.maximum(held, 4)) + 32
-        )
+        rows = self.reused(cuts.tile, np.ceil(cuts.box / self.stride))
+        held = np.maximum(rows * cuts.tile[2] * cuts.thread_filters, 4)
+        registers = self.words * ((1 + two_levels) * sums + cuts.row_cells + held) + 32
         loads = cuts.window_loads + cuts.thread_filters * tile / self.vector
         flushes = 1.5 * sums * self.words / np.maximum(cuts.chain, 1) * two_levels
-        cuts.cycles = (
-            cuts.products * self.product_cycles
-            + self.load_instructions * loads
-            + flushes
-            + PER_TILE
-        )
+        others = self.load_instructions * loads + flushes + PER_TILE
+        cuts.cycles = cuts.products * self.product_cycles + others
         return self.promising(cuts, registers, self.load_wavefronts * loads, cuts.boxes)
 
     def work(self, cuts: Cuts) -> cost.Work:

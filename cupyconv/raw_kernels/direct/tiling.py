@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
+import operator
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -12,27 +13,14 @@ import numpy as np
 from cupyconv.candidate import RESULT, SCRATCH, Card, Launch
 from cupyconv.lowering import Correlation, View, sum_type
 from cupyconv.raw_kernels import finish, parameters
-from cupyconv.raw_kernels.direct.patch import (
-    DEPTH,
-    UNIT,
-    WIDTH,
-    Layout,
-    Operand,
-    small_divisor,
-)
-from cupyconv.raw_kernels.direct.search import (
-    Cuts,
-    rounded_up,
-)
+from cupyconv.raw_kernels.direct.cost import RESERVED_SHARED
+from cupyconv.raw_kernels.direct.patch import DEPTH, UNIT, WIDTH, Layout, Operand, small_divisor
+from cupyconv.raw_kernels.direct.search import Cuts, rounded_up
 from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
 
 
 class Tiling(abc.ABC):
     source: ClassVar[tuple[str, str]]
-
-    @abc.abstractmethod
-    def hold(self) -> None:
-        """Say how the patches of x and y are held."""
 
     def __init__(self, c: Correlation, card: Card, scratch: int = SCRATCH) -> None:
         """`scratch` is the first array of that kind that is free."""
@@ -41,35 +29,7 @@ class Tiling(abc.ABC):
         if not c.weight_gradient:
             self.route = finish.route(c, card, 1, scratch)
         self.c = c = self.route.correlation
-        self.most_shared = card.shared_per_multiprocessor - 1024
-
-        # Cells that no output reads stay out, so that a NaN there meets no overhanging tile.
-        reach = [
-            ((a.outputs - 1) * a.stride + (a.taps - 1) * a.dilation - a.before) + 1 for a in c.axes
-        ]
-        trimmed = c.weight_gradient and not c.extends
-        inputs = [
-            min(a.inputs, max(r, 0)) if trimmed else a.inputs
-            for a, r in zip(c.axes, reach, strict=True)
-        ]
-        outputs = [a.outputs for a in c.axes]
-        used = [
-            (n, a.outputs, a.taps, a.before, a.up) != (1, 1, 1, 0, 1)
-            for n, a in zip(inputs, c.axes, strict=True)
-        ]
-        self.x = Operand(
-            c.x,
-            [c.batch, c.groups, c.channels, *inputs],
-            [a.x_stride for a in c.axes],
-            used,
-        )
-        self.y = Operand(
-            c.y,
-            [c.batch, c.groups, c.filters, *outputs],
-            [a.y_stride for a in c.axes],
-            used,
-        )
-
+        self.x, self.y = _operands(c)
         self.blends = c.blends and c.y.array == RESULT
         self.stored = self.value if self.blends else c.y.dtype  # as a correlation's sums wait
         self.hold()
@@ -81,10 +41,13 @@ class Tiling(abc.ABC):
             (a.taps, a.stride, a.dilation, a.up, lead * a.up - a.before)
             for a, lead in zip(c.axes, self.leads, strict=True)
         ]
-        self.taps, self.stride, self.dilation, self.up, self.phase = np.array(self.lines, float).T[
-            ..., None
-        ]
-        self.positions = np.array([c.batch, *outputs], float)[:, None]
+        columns = np.array(self.lines, float).T[..., None]
+        self.taps, self.stride, self.dilation, self.up, self.phase = columns
+        self.positions = np.array([c.batch, *self.y.sizes[DEPTH:]], float)[:, None]
+
+    @abc.abstractmethod
+    def hold(self) -> None:
+        """Say how the patches of x and y are held."""
 
     def window_constants(self, tile: Sequence[int], box: Sequence[int]) -> Constants:
         names = ("DEPTH_LINE", "HEIGHT_LINE", "WIDTH_LINE")
@@ -135,20 +98,13 @@ class Tiling(abc.ABC):
             head += divisor(count)
         for count in (cut.channels, cut.groups, cut.filters):
             head += small_divisor(count)
-        head += [
-            cut.threads,
-            patches,
-            cut.splits,
-            buffer_bytes,
-            route.split_stride,
-            *parameters.edges(c),
-        ]
+        head += [cut.threads, patches, cut.splits, buffer_bytes, route.split_stride]
+        head += parameters.edges(c)
         head += [*parameters.view(filters), *tap_strides, *parameters.view(c.bias)]
+        holds_result = not (c.weight_gradient or self.blends)
         constants = constants | {
             "WEIGHT_GRADIENT": c.weight_gradient,
-            "OUTPUT_CELL_TYPE": parameters.c_type(self.y.cell)
-            if c.weight_gradient or self.blends
-            else "Y",
+            "OUTPUT_CELL_TYPE": "Y" if holds_result else parameters.c_type(self.y.cell),
             "BLENDS": self.blends,
             "BUFFERS": cut.buffers,
             "PERSISTS": cut.persists,
@@ -159,25 +115,25 @@ class Tiling(abc.ABC):
             "THREAD_BOUND": 128 * (512 // cut.registers),
         }
         arrays = (c.x, c.y, c.bias, c.w) if c.weight_gradient else (c.x, filters, c.bias, c.y)
-        numbers = parameters.Numbers(
-            c.dtype,
-            max(
-                c.reach,
-                c.groups,
-                c.filters,
-                *(s + n for s, n in zip(self.x.sizes, x.cells, strict=True)),
-            ),
-        )
+        overhang = max(map(operator.add, self.x.sizes + self.y.sizes, [*x.cells, *y.cells]))
+        numbers = parameters.Numbers(c.dtype, max(c.reach, overhang))
+        block = cut.threads, cut.shared, self.card.shared_per_multiprocessor - RESERVED_SHARED
         launch = parameters.launch(
-            self.source,
-            self.card,
-            numbers,
-            arrays,
-            constants,
-            head + params,
-            cut.blocks,
-            cut.threads,
-            cut.shared,
-            self.most_shared,
+            self.source, self.card, numbers, arrays, constants, head + params, cut.blocks, *block
         )
         return (launch, *route.launches), route.scratch
+
+
+def _operands(c: Correlation) -> tuple[Operand, Operand]:
+    inputs, outputs, used = [], [a.outputs for a in c.axes], []
+    for a in c.axes:
+        size = a.inputs
+        if c.weight_gradient and not c.extends:
+            # Cells that no output reads stay out, so that a NaN there meets no overhanging tile.
+            last = (a.outputs - 1) * a.stride + (a.taps - 1) * a.dilation - a.before
+            size = min(size, max(last, 0) + 1)
+        inputs.append(size)
+        used.append((size, a.outputs, a.taps, a.before, a.up) != (1, 1, 1, 0, 1))
+    x = Operand(c.x, [c.batch, c.groups, c.channels, *inputs], [a.x_stride for a in c.axes], used)
+    y = Operand(c.y, [c.batch, c.groups, c.filters, *outputs], [a.y_stride for a in c.axes], used)
+    return x, y
