@@ -51,8 +51,11 @@ def compile_for(kernel, arch):
     return sum(map(int, re.findall(rb"(\d+) bytes smem", log)))
 
 
-@pytest.mark.parametrize(("dtype", "precision"), FORMATS)
-@pytest.mark.parametrize("arch", host.CARDS)
+# sm_89 and sm_120 take no code of their own, so two formats do for them.
+@pytest.mark.parametrize(
+    ("arch", "dtype", "precision"),
+    [(a, *f) for a in host.CARDS for f in (FORMATS[1:3] if a in (89, 120) else FORMATS)],
+)
 def test_kernels_compile_and_fit(arch, dtype, precision):
     card = host.CARDS[arch]
     x, w, y = (2, 32, 40, 40, 40), (64, 32, 3, 3, 3), (2, 64, 20, 20, 20)
@@ -68,7 +71,7 @@ def test_kernels_compile_and_fit(arch, dtype, precision):
         planned("conv_grad_input", y, w, x, algo="gemm", **options),
         planned("conv_grad_weight", x, y, w, algo="gemm", **options),
         planned("conv", (1, 2, 9, 9, 9), (2, 2, 3, 3, 3), algo="direct", **options),
-        planned("conv", (2, 3, 40, 40, 40), (16, 3, 3, 3, 3), algo="direct", **options),
+        planned("conv", (2, 3, 40, 40, 40), (16, 3, 3, 5, 5), **options),
         planned("conv_grad_weight", x, (2, 32, 20, 20, 20), (32, 1, 3, 3, 3), groups=32, **options),
     ]
     if precision == "full" and dtype in ("f4", BFLOAT16):

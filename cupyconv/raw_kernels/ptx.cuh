@@ -78,10 +78,15 @@ DEVICE void load_if(bool present, long long address, unsigned* to, unsigned long
 }
 #undef LOAD_IF
 
-DEVICE void load_unit(const void* from, unsigned* to) {
-  asm volatile("ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "l"(from));
+// 8 or 16 read-only bytes that are always present.
+template <int BYTES>
+DEVICE void load_global(const void* from, unsigned* to) {
+  if constexpr (BYTES == 8)
+    asm volatile("ld.global.nc.v2.u32 {%0,%1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from));
+  else
+    asm volatile("ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "l"(from));
 }
 
 // Stores BYTES bytes from whole words, if `present`.

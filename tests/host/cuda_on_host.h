@@ -224,7 +224,10 @@ static void load_if(bool present, long long address, unsigned* to, unsigned long
   if (present && address % BYTES) host::fail("a misaligned load");
   if (present) memcpy(to, reinterpret_cast<void*>(address), BYTES);
 }
-inline void load_unit(const void* from, unsigned* to) { load_if<16>(true, size_t(from), to); }
+template <int BYTES>
+static void load_global(const void* from, unsigned* to) {
+  load_if<BYTES>(true, size_t(from), to);
+}
 template <int BYTES>
 static void store_if(bool present, long long address, const unsigned* from) {
   if (present && address % BYTES) host::fail("a misaligned store");

@@ -11,6 +11,25 @@
 #include "../formats.cuh"
 #include "window.cuh"
 
+// An mma takes 16 rows and 8 columns. A NARROW band is its right operand instead, with 8 rows and
+// 16 columns: smaller tiles put fewer zeros in the band, but there is twice as much to gather.
+constexpr int ROW_OCTETS = NARROW ? 1 : 2, COLUMN_OCTETS = NARROW ? 2 : 1;
+using RowFragment = u32[Format::PLANES][2 * ROW_OCTETS];
+using ColumnFragment = u32[Format::PLANES][2 * COLUMN_OCTETS];
+
+using BandUnit = Pack<u32, 2 * ROW_OCTETS>;  // one plane of a lane's RowFragment
+
+template <class Rows, class Columns>
+DEVICE void multiply(Sum* sums, const Rows& rows, const Columns& columns) {
+  if constexpr (NARROW) Format::multiply(sums, columns, rows);
+  else Format::multiply(sums, rows, columns);
+}
+
+// Which of a lane's four sums is that of its first or second row, and its first or second column.
+DEVICE constexpr int sum_index(int row, int column) {
+  return NARROW ? 2 * column + row : 2 * row + column;
+}
+
 // Lanes gather words, so 16-bit cells come in pairs. In a correlation those are neighbours in the
 // patch: channels if CHANNELS_INNER, and otherwise along the last axis.
 constexpr int PAIR = sizeof(Cell) == 2 ? 2 : 1, ENTRY_CELLS = WEIGHT_GRADIENT ? 1 : PAIR;

@@ -13,7 +13,15 @@ from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels.direct.banks import Access, skewed
 from cupyconv.raw_kernels.direct.method import Method
 from cupyconv.raw_kernels.direct.patch import BANKS, CHANNEL, DEPTH, UNIT, WIDTH, Layout
-from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, balanced, triples, up_to
+from cupyconv.raw_kernels.direct.search import (
+    POWERS,
+    Cuts,
+    Many,
+    balanced,
+    rounded_up,
+    triples,
+    up_to,
+)
 from cupyconv.raw_kernels.formats import format_for
 from cupyconv.raw_kernels.parameters import Constants
 
@@ -35,8 +43,9 @@ class Spread(NamedTuple):
 
 
 class Band(Method):
-    """Its cuts also have a warp's `row_tiles` and `column_tiles`; the `tile_warps` that share out
-    a patch; the `axis` of the `slides`; and a window's `entries` (three), `window` in all."""
+    """Its cuts also have a warp's `rows`, in `row_tiles`; its `column_tiles`, of one or two
+    `octets` each; the `tile_warps` that share out a patch; the `axis` of the `slides`; and a
+    window's `entries` (three), `window` in all."""
 
     @staticmethod
     def takes(c: Correlation, card: Card) -> bool:
@@ -65,11 +74,13 @@ class Band(Method):
         # Sliding gains where the windows of neighbouring tiles overlap.
         spans, steps = self.spans(self.up, self.taps).ravel(), self.stride.ravel()
         axes = [a for a in (0, 1) if spans[a] > steps[a] and c.axes[a].outputs > 2 * c.axes[a].up]
-        cuts = Cuts.of(tile=triples(*sizes), row_tiles=(1, 2, 3, 4), axis=(NO_AXIS, *axes))
+        cuts = Cuts.of(tile=triples(*sizes), rows=(8, 16, 32, 48, 64), axis=(NO_AXIS, *axes))
+        cuts.row_tiles, cuts.octets = np.ceil(cuts.rows / 16), 1.0 + (cuts.rows == 8)
         outputs, along = cuts.tile.prod(0), self.along(cuts)
-        cuts.filters = balanced(c.filters, np.maximum(np.floor(16 * cuts.row_tiles / outputs), 1))
+        cuts.filters = balanced(c.filters, np.maximum(np.floor(cuts.rows / outputs), 1))
         whole_words = cuts.tile[2] * self.stride[2] / self.up[2] % self.entry_width == 0
-        fills = np.ceil(cuts.filters * outputs / 16) == cuts.row_tiles
+        used = cuts.filters * outputs
+        fills = np.where(used <= 8, 8, rounded_up(used, 16)) == cuts.rows
         cuts = cuts.where(whole_words & fills & ((cuts.tile == self.up) | ~along).all(0))
 
         axis, still = cuts.axis.astype(int), cuts.axis == NO_AXIS
@@ -197,6 +208,7 @@ class Band(Method):
             "WEIGHT_GRADIENT": self.c.weight_gradient,
             "FILTERS": cut.filters,
             "ROW_TILES": cut.row_tiles,
+            "NARROW": cut.octets == 2,
             "SLIDE_AXIS": cut.axis,
             "SLIDES": cut.slides,
             "CHANNELS_INNER": self.x.inner == CHANNEL,

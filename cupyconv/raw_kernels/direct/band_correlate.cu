@@ -1,5 +1,5 @@
-// A correlation as the product of band.cuh. A warp sums 16 * ROW_TILES rows of one group for
-// 8 * COLUMN_TILES tiles, eight entries a step. It reads the band straight from band_pack.cu's w.
+// A correlation as the product of band.cuh. A warp sums ROW_TILES x COLUMN_TILES mma tiles of one
+// group, eight entries a step. It reads the band straight from w, which band_pack.cu has made.
 #include "band.cuh"
 #include "sums.cuh"
 #include "tiling.cuh"
@@ -20,28 +20,32 @@ using WarpSums = Sums<Sum, ROW_TILES * COLUMN_TILES * 4>;
 
 // The band's fragments for one slide.
 struct Fragments {
-  u32 words[ROW_TILES][Format::PLANES][4];
+  RowFragment words[ROW_TILES];
 
-  DEVICE void load(const Unit* band, int slide) {
+  DEVICE void load(const BandUnit* band, int slide) {
 #pragma unroll
     for (int i = 0; i < ROW_TILES * Format::PLANES; ++i)
-      load_unit(band + slide * SLIDE_UNITS + i * 32, words[i / Format::PLANES][i % Format::PLANES]);
+      load_global<sizeof(BandUnit)>(band + slide * SLIDE_UNITS + i * 32,
+                                    words[i / Format::PLANES][i % Format::PLANES]);
   }
 };
 
 // `ahead` holds the first fragments of the band. Both it and `table` are read past their ends.
-DEVICE void take_steps(const Params& p, WarpSums& sums, Fragments (&ahead)[AHEAD], const Unit* band,
-                       int corner, int table) {
+DEVICE void take_steps(const Params& p, WarpSums& sums, Fragments (&ahead)[AHEAD],
+                       const BandUnit* band, int corner, int table) {
   auto entries = load_shared<Pack<int, 2>>(table);
 #pragma unroll 1
   for (int step = 0; step < p.steps; step += TURN_STEPS, band += TURN * SLIDE_UNITS) {
-    u32 planes[PLANES][Format::PLANES][2];
-    int near, far;
+    ColumnFragment planes[PLANES];
+    int corners[2 * COLUMN_OCTETS];
 #pragma unroll
     for (int n = 0; n < TURN; ++n) {
       int slide = n % SLIDES;
       if (slide == 0) {
-        near = corner + entries.at[0], far = corner + entries.at[1];
+#pragma unroll
+        for (int k = 0; k < 2 * COLUMN_OCTETS; ++k)
+          corners[k] = opaque(corner + entries.at[k / COLUMN_OCTETS] +
+                              k % COLUMN_OCTETS * p.tiles.lane[1].input);
         entries = load_shared<Pack<int, 2>>(table += 32);
       }
       if (n < SLIDES || step + n < p.steps)
@@ -49,13 +53,16 @@ DEVICE void take_steps(const Params& p, WarpSums& sums, Fragments (&ahead)[AHEAD
         for (int j = 0; j < COLUMN_TILES; ++j) {
           int plane = j * SLIDE_STEP + slide, offset = p.tiles.column[plane].input;
           if (slide < SLIDE_STEP || j == COLUMN_TILES - 1) {
-            Word words[2] = {load_shared<Word>(near + offset), load_shared<Word>(far + offset)};
-            encode<false, false>(words, planes[plane]);
+            Word words[2 * COLUMN_OCTETS];
+#pragma unroll
+            for (int k = 0; k < 2 * COLUMN_OCTETS; ++k)
+              words[k] = load_shared<Word>(corners[k] + offset);
+            encode<NARROW, false>(words, planes[plane]);
           }
 #pragma unroll
           for (int i = 0; i < ROW_TILES; ++i)
-            Format::multiply(sums.fresh + (i * COLUMN_TILES + j) * 4, ahead[n % AHEAD].words[i],
-                             planes[plane]);
+            multiply(sums.fresh + (i * COLUMN_TILES + j) * 4, ahead[n % AHEAD].words[i],
+                     planes[plane]);
         }
       ahead[n % AHEAD].load(band, n + AHEAD < TURN ? n + AHEAD : TURN + n % AHEAD);
       if ((n + 1) % CHAIN_SLIDES == 0 || n == TURN - 1) sums.end_step();
@@ -63,26 +70,32 @@ DEVICE void take_steps(const Params& p, WarpSums& sums, Fragments (&ahead)[AHEAD
   }
 }
 
-// Puts a warp's sums into the patch of y. A lane has two rows of two tiles in each mma tile, and
-// stores them in pairs where those are neighbours.
+// In each mma tile a lane sums two neighbouring rows, for two tiles. This is one of those rows.
+DEVICE BandRow row_of_lane(int half) {
+  int lane = threadIdx.x % 32;
+  return BandRow(half / 2 * 8 * ROW_OCTETS + 2 * (NARROW ? lane % 4 : lane / 4) + half % 2);
+}
+
+// Puts a warp's sums into the patch of y, in pairs where those are neighbours.
 enum Pairs { NO_PAIRS, ROW_PAIRS, TILE_PAIRS };
 
 DEVICE void spill(const Params& p, const WarpSums& sums, const OutputMover& output, int group,
                   int corner) {
   int lane = threadIdx.x % 32, right = p.tiles.lane[1].output;
-  corner += p.tiles.lane[lane % 4 * 2].output;
+  corner += p.tiles.lane[2 * (NARROW ? lane / 4 : lane % 4)].output;
 #pragma unroll
   for (int half = 0; half < 2 * ROW_TILES; half += PAIRS == ROW_PAIRS ? 2 : 1) {
-    BandRow row(half / 2 * 16 + lane / 4 * 2 + half % 2);
+    BandRow row = row_of_lane(half);
     if (!row.exists) break;
     int place = opaque(row.address(output, group) + corner);
 #pragma unroll
     for (int j = 0; j < 2 * COLUMN_TILES; j += PAIRS == TILE_PAIRS ? 2 : 1) {
-      int i = (half / 2 * COLUMN_TILES + j / 2) * 4 + half % 2 * 2 + j % 2;
+      int i = (half / 2 * COLUMN_TILES + j / 2) * 4 + sum_index(half % 2, j % 2);
       constexpr int N = PAIRS == NO_PAIRS ? 1 : 2;
       Pack<OutputCell, N> cells;
       for (int k = 0; k < N; ++k)
-        cells.at[k] = convert<OutputCell>(sums[i + k * (PAIRS == ROW_PAIRS ? 2 : 1)]);
+        cells.at[k] =
+            convert<OutputCell>(sums[i + k * sum_index(PAIRS == ROW_PAIRS, PAIRS == TILE_PAIRS)]);
       store_shared(opaque(place + j % 2 * right) + p.tiles.column[j / 2].output, cells);
     }
   }
@@ -155,24 +168,24 @@ KERNEL(band_correlate, THREAD_BOUND, 1) {
     shared_at<int>(block.base + p.entries + (i / 8 * 8 + i % 4 * 2 + i / 4 % 2) * 4) =
         Entry(i, t.chunk.value).address(block.input, 0);
 
-  int corner =
-      opaque(block.input.offset(GROUP, group) + int(warp.input + p.tiles.lane[lane / 4].input));
+  int corner = opaque(block.input.offset(GROUP, group) +
+                      int(warp.input + p.tiles.lane[lane / 4 * COLUMN_OCTETS].input));
   int table = opaque(block.base + int(p.entries) + lane % 4 * 8);
   i64 bands = smaller<Index>(block.first_group() + group, block.groups() - 1);
   bands = (bands * t.patches[CHANNEL].value + block.filter_block) * t.chunks.value;
-  const Unit* band = reinterpret_cast<const Unit*>(w) + bands * steps * SLIDES * SLIDE_UNITS + lane;
+  const BandUnit* band =
+      reinterpret_cast<const BandUnit*>(w) + bands * steps * SLIDES * SLIDE_UNITS + lane;
   auto band_of = [&](Stage stage) { return band + stage.chunk * steps * (SLIDES * SLIDE_UNITS); };
 
   Value starts[2 * ROW_TILES];
 #pragma unroll
   for (int half = 0; half < 2 * ROW_TILES; ++half)
-    starts[half] =
-        block.bias_of(bias, group, BandRow(half / 2 * 16 + lane / 4 * 2 + half % 2).filter);
+    starts[half] = block.bias_of(bias, group, row_of_lane(half).filter);
   WarpSums sums;
   auto restart = [&] {
 #pragma unroll
     for (int i = 0; i < ROW_TILES * COLUMN_TILES * 4; ++i)
-      sums.start(i, starts[i / (4 * COLUMN_TILES) * 2 + i % 4 / 2]);
+      sums.start(i, starts[i / (4 * COLUMN_TILES) * 2 + (NARROW ? i % 2 : i % 4 / 2)]);
   };
   restart();
 
@@ -189,7 +202,7 @@ KERNEL(band_correlate, THREAD_BOUND, 1) {
       // What is not finite in a window spoils every row of its tile, so any one row shows it.
       Sum all = 0;
 #pragma unroll
-      for (int j = 0; j < COLUMN_TILES; ++j) all += sums[4 * j] + sums[4 * j + 1];
+      for (int j = 0; j < COLUMN_TILES; ++j) all += sums[4 * j] + sums[4 * j + sum_index(0, 1)];
       if (__syncthreads_or(!isfinite(all))) repair(block, output, digits, x, w, bias);
     });
     restart();

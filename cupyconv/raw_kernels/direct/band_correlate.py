@@ -31,7 +31,7 @@ from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
 PACK_SOURCE, PACK_THREADS = ("direct/band_pack.cu", "band_pack"), 128
 MOST_MMA = 600  # in an unrolled step
 MOST_CHAINS = 100
-TILES_KEPT = 4  # for each limit on registers
+TILES_KEPT = 3  # for each limit on registers, narrow and not
 NO_PAIRS, ROW_PAIRS, TILE_PAIRS = range(3)
 
 
@@ -41,8 +41,9 @@ class BandCorrelate(Band):
 
     def cuts(self, tiles: Cuts) -> Cuts:
         c = self.c
-        cuts = self.shaped(tiles, 8, 1024, 8 * tiles.column_tiles / tiles.run.prod(0))
-        cuts.tile_warps = cuts.counts.prod(0) / (8 * cuts.column_tiles)
+        columns = 8 * tiles.octets * tiles.column_tiles
+        cuts = self.shaped(tiles, 8, 1024, columns / tiles.run.prod(0))
+        cuts.tile_warps = cuts.counts.prod(0) / (8 * cuts.octets * cuts.column_tiles)
         groups = Cuts.of(groups=self.group_choices(MOST_WARPS))
         warps, tile_warps = cuts.tile_warps[:, None] * groups.groups, cuts.tile_warps[:, None]
         most = np.maximum(groups.groups, MOST_WARPS / 2)
@@ -68,27 +69,31 @@ class BandCorrelate(Band):
         long = np.full(len(cuts), c.terms > STEP * self.pair * fmt.retire_steps)
         cuts.two_levels = 1.0 * (steps * cuts.slides > CHAIN if fmt.short_chains else long)
 
-        loads, sliding = cuts.row_tiles * fmt.planes, cuts.axis != NO_AXIS
-        evenly = balanced(cuts.slides, np.maximum(cuts.ahead, 4 // loads))
+        loads, sliding = cuts.rows / 16 * fmt.planes, cuts.axis != NO_AXIS  # in units
+        evenly = balanced(cuts.slides, np.maximum(cuts.ahead, np.minimum(4 // loads, 4)))
         cuts.ahead = np.where(sliding, evenly, cuts.ahead)
         mma, planes = cuts.row_tiles * cuts.column_tiles, self.planes(cuts, cuts.column_tiles)
-        held = np.where(sliding, cuts.column_tiles * cuts.slide_step + 2, 5) * 2 * fmt.planes
+        words = 2 * cuts.octets  # of a gathered fragment
+        held = np.where(sliding, cuts.column_tiles * cuts.slide_step + 2, 5) * words * fmt.planes
         sums, band = mma * fmt.sum_bytes * (1 + cuts.two_levels), 4 * loads * cuts.ahead
         cuts.registers = cost.register_limit(sums + band + held + 28 + 4 * cuts.row_tiles)
-        others = loads * cuts.slides + 6
-        cuts.step_cycles = self.step_cycles(mma * cuts.slides, 2 * planes, others, cuts.two_levels)
-        cuts.wavefronts = CONFLICTS * planes * self.word_bytes / 2 + 4 * loads * cuts.slides + 1
-        cuts.cycles = cuts.step_cycles * steps / c.channels * 4 / cuts.column_tiles
+        others = cuts.row_tiles * fmt.planes * cuts.slides + 6
+        cuts.step_cycles = self.step_cycles(
+            mma * cuts.slides, words * planes, others, cuts.two_levels
+        )
+        cuts.wavefronts = (
+            CONFLICTS * planes * words * self.word_bytes / 4 + 4 * loads * cuts.slides + 1
+        )
+        steps /= cuts.octets * cuts.column_tiles
+        cuts.cycles = cuts.step_cycles * steps / c.channels * 4
 
         # Among equals, small tiles come first, and then those that load further ahead.
-        cuts.price = self.price(cuts, steps / cuts.column_tiles) + 0.05 * cuts.tile.prod(0)
+        cuts.price = self.price(cuts, steps) + 0.05 * cuts.tile.prod(0)
         cuts.price *= 1 + 0.05 / cuts.ahead
         cuts = cuts.where((cuts.registers < np.inf) & (planes <= MOST_PLANES))
         width = np.ceil(np.log2(cuts.column_tiles))
-        cuts = cuts.best(
-            1, cuts.price, kind_of(cuts.registers, cuts.row_tiles, width, cuts.axis + 1)
-        )
-        cuts = cuts.best(TILES_KEPT, cuts.price, cuts.registers)
+        cuts = cuts.best(1, cuts.price, kind_of(cuts.registers, cuts.rows, width, cuts.axis + 1))
+        cuts = cuts.best(TILES_KEPT, cuts.price, kind_of(cuts.registers, cuts.octets))
         return cuts.where(cuts.price < 2 * cuts.price.min(initial=np.inf))
 
     def _warps(self, cuts: Cuts) -> Cuts:
@@ -105,7 +110,7 @@ class BandCorrelate(Band):
         return cuts
 
     def _slide_bytes(self, cuts: Cuts) -> Any:
-        return cuts.row_tiles * self.format.planes * 32 * UNIT
+        return cuts.rows * self.format.planes * 2 * UNIT
 
     def _copy_bytes(self, cuts: Cuts) -> Any:
         """What follows the bands."""
@@ -131,17 +136,20 @@ class BandCorrelate(Band):
 
     def _lanes(self, cut: Cuts) -> tuple[Spread, int]:
         """Unless a lane stores its two tiles together, the lanes of a row take neighbours."""
-        spread = self.spread(cut, 3)
+        spread = self.spread(cut, 2 + cut.octets)
         pairs = self._pairs(cut, spread)
-        order = range(8) if pairs == TILE_PAIRS else (0, 4, 1, 5, 2, 6, 3, 7)
+        order = np.arange(8 * cut.octets)
+        if pairs != TILE_PAIRS:
+            order = order.reshape(2, -1).T.ravel()
         return spread._replace(lanes=spread.lanes[:, order]), pairs
 
     def accesses(self, cut: Cuts) -> list[Access]:
         (spread, pairs), samples = self._lanes(cut), np.arange(6)[:, None]
-        gathered, _ = self.tile_cells(cut, spread.lanes[:, LANES // 4])
-        _, spilled = self.tile_cells(cut, spread.lanes[:, LANES % 4 * 2])
+        gathered, _ = self.tile_cells(cut, spread.lanes[:, LANES // 4 * cut.octets])
+        row, tile = (LANES % 4, LANES // 4) if cut.octets == 2 else (LANES // 4, LANES % 4)
+        _, spilled = self.tile_cells(cut, spread.lanes[:, 2 * tile])
         entries = self.entry_cells(cut, 4 * samples + LANES % 4)
-        rows = self.row_cells(cut, 16 * samples[: cut.row_tiles] + LANES // 4 * 2)
+        rows = self.row_cells(cut, 16 * samples[: cut.row_tiles] + 2 * row)
         stored = self.y.cell.itemsize * (1 if pairs == NO_PAIRS else 2)
         return [Access(gathered, entries, self.word_bytes), Access(spilled, rows, stored)]
 
@@ -180,7 +188,7 @@ class BandCorrelate(Band):
 
     def _packing(self, cut: Cuts, dense: View, constants: Constants) -> Launch:
         c = self.c
-        fragments = cut.band_bytes // (self.format.planes * 32 * UNIT)
+        fragments = cut.band_bytes // self._slide_bytes(cut) * cut.row_tiles
         copied = int(self._copy_bytes(cut)) // c.dtype.itemsize
         params = [fragments, c.groups * dense.group, copied, cut.channels]
         chunks, filter_blocks = ceil_div(c.channels, cut.channels), ceil_div(c.filters, cut.filters)

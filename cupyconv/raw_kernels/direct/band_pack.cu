@@ -39,20 +39,21 @@ KERNEL(band_pack, THREADS) {
   int lane = index % 32;
   Index fragment = index / 32, group = fragment / (ROW_TILES * SLIDES);
   if (fragment >= p.fragments) return;
-  // The two rows of a lane are neighbours, so that it can store their sums together.
-  int row = fragment % ROW_TILES * 16 + lane / 4 * 2, slide = fragment / ROW_TILES % SLIDES;
+  // A lane's two rows are neighbours, so that it can store their sums together.
+  int row = (fragment % ROW_TILES * 8 + lane / 4) * ROW_OCTETS,
+      slide = fragment / ROW_TILES % SLIDES;
   int entry = take(group, p.steps) * 8 + lane % 4;
   Index channel = take(group, p.chunks) * p.chunk;
   Index filter = take(group, p.filter_blocks) * FILTERS;
-  Word words[4];
+  Word words[2 * ROW_OCTETS];
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    words[i] = band_at(p, w, group, filter, channel, BandRow(row + i % 2),
-                       Entry(entry + i / 2 * 4, p.chunk), slide);
-  u32 planes[Format::PLANES][4];
-  encode<true, true>(words, planes);
+  for (int i = 0; i < 2 * ROW_OCTETS; ++i)
+    words[i] = band_at(p, w, group, filter, channel, BandRow(row + i % ROW_OCTETS),
+                       Entry(entry + i / ROW_OCTETS * 4, p.chunk), slide);
+  RowFragment planes;
+  encode<!NARROW, true>(words, planes);
+  BandUnit* units = reinterpret_cast<BandUnit*>(y) + i64(fragment) * Format::PLANES * 32 + lane;
 #pragma unroll
   for (int i = 0; i < Format::PLANES; ++i)
-    reinterpret_cast<Unit*>(y)[(i64(fragment) * Format::PLANES + i) * 32 + lane] = {
-        {planes[i][0], planes[i][1], planes[i][2], planes[i][3]}};
+    store_if<sizeof(BandUnit)>(true, i64(units + i * 32), planes[i]);
 }

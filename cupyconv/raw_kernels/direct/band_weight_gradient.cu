@@ -1,8 +1,8 @@
 // A weight gradient as the transpose of band.cuh's product. Here w is dy, and y is dw.
 //   band[row, entry] = sum over tiles of  dy[row, tile] * windows[entry, tile]
 // A weight's gradient is then the sum of the places where the band would hold that weight.
-// A warp sums 16 * ROW_TILES rows and 8 * COLUMN_TILES entries of one group, for every slide. One
-// mma takes eight words of tiles, and a step takes RUN of those that are neighbours.
+// A warp sums ROW_TILES x COLUMN_TILES mma tiles of one group, for every slide. One mma takes eight
+// words of tiles, and a step takes RUN of those that are neighbours.
 #include "band.cuh"
 #include "sums.cuh"
 #include "tiling.cuh"
@@ -18,56 +18,60 @@ struct Params {
 
 constexpr int PLANES = (RUN - 1) * SLIDE_STEP + SLIDES,
               SUMS = ROW_TILES * SLIDES * COLUMN_TILES * 4;
+constexpr int ENTRIES = 8 * COLUMN_OCTETS * COLUMN_TILES;  // of a warp
 using WarpSums = Sums<Sum, SUMS>;
 
 // Where this lane's first cells are.
 struct Corners {
-  int rows[2 * ROW_TILES], entries[COLUMN_TILES];
+  int rows[ROW_TILES * ROW_OCTETS], entries[COLUMN_TILES * COLUMN_OCTETS];
 };
 
-// The cells of a lane's first or second word. `WHOLE` says that they are neighbours.
-template <int Offsets::* PATCH, bool WHOLE>
-DEVICE Word gather(const Params& p, int corner, int buffer, int step, int word, int column) {
-  auto address = [&](int cell) {
-    int moving = buffer + p.step[step].*PATCH + p.tiles.lane[4 * PAIR * word + cell].*PATCH;
-    // One addend has to be the same for the whole warp, to come free with the load.
-    return PLANES > 1 ? opaque(corner + moving) + p.tiles.column[column].*PATCH : corner + moving;
-  };
-  if constexpr (WHOLE || PAIR == 1) return load_shared<Word>(address(0));
-  else return {{load_shared<Cell>(address(0)), load_shared<Cell>(address(1))}};
+// Gathers a fragment from the `corners` of its octets. `WHOLE` says that a word's cells are
+// neighbours.
+template <int Offsets::* PATCH, bool WHOLE, int WORDS>
+DEVICE void gather(const Params& p, const int* corners, int buffer, int step, int column,
+                   u32 (&fragment)[Format::PLANES][WORDS]) {
+  constexpr int OCTETS = WORDS / 2;
+  Word words[WORDS];
+#pragma unroll
+  for (int k = 0; k < WORDS; ++k) {
+    auto address = [&](int cell) {
+      int corner = corners[k % OCTETS];
+      int moving = buffer + p.step[step].*PATCH + p.tiles.lane[k / OCTETS * 4 * PAIR + cell].*PATCH;
+      // One addend has to be the same for the whole warp, to come free with the load.
+      return PLANES > 1 ? opaque(corner + moving) + p.tiles.column[column].*PATCH : corner + moving;
+    };
+    if constexpr (WHOLE || PAIR == 1) words[k] = load_shared<Word>(address(0));
+    else words[k] = {{load_shared<Cell>(address(0)), load_shared<Cell>(address(1))}};
+  }
+  encode<OCTETS == 2, false>(words, fragment);
 }
 
 DEVICE void take_steps(const Params& p, WarpSums& sums, const Corners& at, int buffer) {
 #pragma unroll(SUMS* RUN > 64 ? 1 : 2)
   for (int step = 0; step < p.steps; ++step) {
-    u32 dy[RUN][ROW_TILES][Format::PLANES][4];
+    RowFragment dy[RUN][ROW_TILES];
 #pragma unroll
     for (int plane = 0; plane < PLANES; ++plane) {
       int newest = plane / SLIDE_STEP;
       if (plane % SLIDE_STEP == 0 && newest < RUN)
 #pragma unroll
-        for (int i = 0; i < ROW_TILES; ++i) {
-          Word words[4];
-#pragma unroll
-          for (int k = 0; k < 4; ++k)
-            words[k] = gather<&Offsets::output, WHOLE_DY>(p, at.rows[2 * i + k % 2], buffer, step,
-                                                          k / 2, newest);
-          encode<true, false>(words, dy[newest][i]);
-        }
+        for (int i = 0; i < ROW_TILES; ++i)
+          gather<&Offsets::output, WHOLE_DY>(p, at.rows + i * ROW_OCTETS, buffer, step, newest,
+                                             dy[newest][i]);
 #pragma unroll
       for (int c = 0; c < COLUMN_TILES; ++c) {
-        Word words[2] = {gather<&Offsets::input, false>(p, at.entries[c], buffer, step, 0, plane),
-                         gather<&Offsets::input, false>(p, at.entries[c], buffer, step, 1, plane)};
-        u32 windows[Format::PLANES][2];
-        encode<false, false>(words, windows);
+        ColumnFragment windows;
+        gather<&Offsets::input, false>(p, at.entries + c * COLUMN_OCTETS, buffer, step, plane,
+                                       windows);
 #pragma unroll
         for (int j = 0; j < RUN; ++j) {
           int slide = plane - j * SLIDE_STEP;
           if (slide >= 0 && slide < SLIDES)
 #pragma unroll
             for (int i = 0; i < ROW_TILES; ++i)
-              Format::multiply(sums.fresh + ((i * SLIDES + slide) * COLUMN_TILES + c) * 4, dy[j][i],
-                               windows);
+              multiply(sums.fresh + ((i * SLIDES + slide) * COLUMN_TILES + c) * 4, dy[j][i],
+                       windows);
         }
       }
     }
@@ -100,7 +104,7 @@ DEVICE Sum diagonal(const Params& p, const Sum* band, int filter, int channel, T
     int entry = CHANNELS_INNER ? point * p.tiling.chunk.value + channel : channel * WINDOW + point;
     int slide = (SLIDE_AXIS == 0 ? z : y) % SLIDES,
         row = FILTERS_INNER ? i * FILTERS + filter : filter * TILE + i;
-    sum += band[row * p.pitch + slide * p.entry_warps.value * COLUMN_TILES * 8 + entry];
+    sum += band[row * p.pitch + slide * p.entry_warps.value * ENTRIES + entry];
   }
   return sum;
 }
@@ -109,15 +113,15 @@ KERNEL(band_weight_gradient, THREAD_BOUND, 1) {
   const Tiling& t = p.tiling;
   Block block(t);
   int lane = threadIdx.x % 32, group = threadIdx.x / 32, tile_warp = take(group, p.tile_warps);
-  int first_entry = take(group, p.entry_warps) * COLUMN_TILES * 8;
+  int first_entry = take(group, p.entry_warps) * ENTRIES;
   const Offsets &warp = p.tiles.warp[tile_warp], &tile = p.tiles.lane[lane % 4 * PAIR];
   Corners at;
 #pragma unroll
-  for (int i = 0; i < 2 * ROW_TILES; ++i)
+  for (int i = 0; i < ROW_TILES * ROW_OCTETS; ++i)
     at.rows[i] =
         opaque(BandRow(i * 8 + lane / 4).address(block.output, group) + warp.output + tile.output);
 #pragma unroll
-  for (int c = 0; c < COLUMN_TILES; ++c) {
+  for (int c = 0; c < ENTRIES / 8; ++c) {
     Entry entry(first_entry + c * 8 + lane / 4, t.chunk.value);
     at.entries[c] = opaque(entry.address(block.input, group) + warp.input + tile.input);
   }
@@ -139,15 +143,16 @@ KERNEL(band_weight_gradient, THREAD_BOUND, 1) {
 
   __syncthreads();
   Sum* bands = &shared_at<Sum>(block.base);  // one for each group and tile warp
-  int pitch = p.pitch, band_pitch = 16 * ROW_TILES * pitch, tile_warps = p.tile_warps.value;
-  Sum* corner = bands + (group * tile_warps + tile_warp) * band_pitch + lane / 4 * pitch +
-                first_entry + lane % 4 * 2;
+  int pitch = p.pitch, band_pitch = 8 * ROW_OCTETS * ROW_TILES * pitch,
+      tile_warps = p.tile_warps.value;
+  Sum* corner = bands + (group * tile_warps + tile_warp) * band_pitch + first_entry;
 #pragma unroll
   for (int i = 0; i < SUMS; ++i) {
-    int row = i / (4 * COLUMN_TILES * SLIDES) * 16 + i % 4 / 2 * 8,
-        slide = i / (4 * COLUMN_TILES) % SLIDES;
-    int entry = (slide * p.entry_warps.value * COLUMN_TILES + i / 4 % COLUMN_TILES) * 8 + i % 2;
-    corner[row * pitch + entry] = sums[i];
+    int left = lane / 4 + i % 4 / 2 * 8, right = lane % 4 * 2 + i % 2;  // within the mma tile
+    int row = i / (4 * COLUMN_TILES * SLIDES) * 8 * ROW_OCTETS + (NARROW ? right : left);
+    int entry = i / 4 % COLUMN_TILES * 8 * COLUMN_OCTETS + (NARROW ? left : right);
+    int slide = i / (4 * COLUMN_TILES) % SLIDES;
+    corner[row * pitch + slide * p.entry_warps.value * ENTRIES + entry] = sums[i];
   }
   __syncthreads();
 

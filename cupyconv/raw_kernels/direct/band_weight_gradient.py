@@ -20,11 +20,11 @@ from cupyconv.raw_kernels.direct.band import (
 )
 from cupyconv.raw_kernels.direct.banks import Access
 from cupyconv.raw_kernels.direct.patch import WIDTH, Layout, small_divisor
-from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, up_to
+from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, kind_of, up_to
 
 MOST_STEPS, MOST_COLUMN_TILES = 32, 24
 RUNS = (8, 7, 6, 4)  # the earlier are preferred
-TILES_KEPT = 3  # for each limit on registers
+TILES_KEPT = 3  # for each limit on registers, narrow and not
 
 
 class BandWeightGradient(Band):
@@ -55,23 +55,26 @@ class BandWeightGradient(Band):
         cuts = self.all_tiles(8)
         runs = [self._run(axis.outputs) for axis in c.axes]
         cuts.run = np.where(self.along(cuts), np.array(runs)[:, None], 1)
-        self._weigh(cuts, np.ceil(c.channels * cuts.window / 8))
-        cuts = cuts.best(4, self.price(cuts, 1 / cuts.run.prod(0)), cuts.row_tiles + 8 * cuts.axis)
+        self._weigh(cuts, np.ceil(c.channels * cuts.window / (8 * cuts.octets)))
+        cuts = cuts.best(
+            4, self.price(cuts, 1 / cuts.run.prod(0)), kind_of(cuts.rows, cuts.axis + 1)
+        )
 
         chunks = sorted({self.chunk(most) for most in up_to(c.channels, POWERS[:7])})
-        shares = Cuts.of(channels=chunks, entry_warps=(1, 2, 3, 4, 6, 8))
-        column_tiles = np.ceil(cuts.window[:, None] * shares.channels / (8 * shares.entry_warps))
+        shares = Cuts.of(channels=chunks, entry_warps=range(1, 9))
+        cuts.widths = cuts.window / (8 * cuts.octets)  # column tiles for each channel
+        column_tiles = np.ceil(cuts.widths[:, None] * shares.channels / shares.entry_warps)
         tiles = column_tiles * (cuts.slides * cuts.row_tiles)[:, None]
         cuts = cuts.paired(shares, (column_tiles <= MOST_COLUMN_TILES) & (tiles <= 48))
-        cuts.column_tiles = np.ceil(cuts.window * cuts.channels / (8 * cuts.entry_warps))
+        cuts.column_tiles = np.ceil(cuts.widths * cuts.channels / cuts.entry_warps)
         self._weigh(cuts, cuts.column_tiles)
 
         sliding, run = cuts.axis != NO_AXIS, cuts.run.prod(0)
         mma = cuts.row_tiles * cuts.slides * cuts.column_tiles
         sums = mma * fmt.sum_bytes * (1 + fmt.short_chains)
         live = np.minimum(run, np.ceil(cuts.slides / cuts.slide_step) + sliding)  # fragments of dy
-        held = fmt.planes * (4 * cuts.row_tiles * live + 8)
-        corners = (2 * cuts.row_tiles + cuts.column_tiles) * (1 + 2 * self.pair * sliding)
+        held = fmt.planes * (cuts.rows / 4 * live + 8 * cuts.octets)
+        corners = (cuts.rows / 8 + cuts.octets * cuts.column_tiles) * (1 + 2 * self.pair * sliding)
         cuts.registers = cost.register_limit(sums + held + corners + np.where(sliding, 22, 34))
 
         channel_blocks = np.ceil(c.channels / cuts.channels)
@@ -82,7 +85,7 @@ class BandWeightGradient(Band):
         loads = c.filters / cuts.channels + filter_blocks * (self.stride.prod() + 1)
         cuts.price = self.price(cuts, steps) + loads / self.pair
         cuts = cuts.where((cuts.registers < np.inf) & (self.planes(cuts, run) <= MOST_PLANES))
-        return cuts.best(TILES_KEPT, cuts.price, cuts.registers)
+        return cuts.best(TILES_KEPT, cuts.price, kind_of(cuts.registers, cuts.octets))
 
     def _run(self, outputs: int) -> int:
         return min(RUNS, key=lambda run: -(-outputs // run) * run * (1 + 1 / run))
@@ -91,17 +94,17 @@ class BandWeightGradient(Band):
         """What a step takes."""
         run = cuts.run.prod(0)
         whole_dy = (cuts.tile[2] == 1) & (self.y.inner == WIDTH)
-        dy, x = 4 * cuts.row_tiles * run, 2 * column_tiles * self.planes(cuts, run)
+        dy, x = cuts.rows / 4 * run, 2 * cuts.octets * column_tiles * self.planes(cuts, run)
         paired = (self.pair - 1) * (x + dy * ~whole_dy)  # words that take two loads and a merge
         mma = cuts.row_tiles * column_tiles * cuts.slides * run
         cuts.step_cycles = self.step_cycles(mma, x + dy, 2 * paired + 8, self.format.short_chains)
         cuts.wavefronts = CONFLICTS * (x + dy + paired) * self.word_bytes / 4
 
     def _pitch(self, cuts: Cuts) -> Any:
-        return 8 * cuts.column_tiles * cuts.entry_warps * cuts.slides + 4
+        return 8 * cuts.octets * cuts.column_tiles * cuts.entry_warps * cuts.slides + 4
 
     def _final_bytes(self, cuts: Cuts) -> Any:
-        rows = cuts.groups * cuts.tile_warps * 16 * cuts.row_tiles
+        rows = cuts.groups * cuts.tile_warps * cuts.rows
         return rows * self._pitch(cuts) * self.value.itemsize
 
     def work(self, cuts: Cuts) -> cost.Work:
