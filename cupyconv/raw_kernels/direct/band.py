@@ -45,7 +45,7 @@ class Spread(NamedTuple):
 class Band(Method):
     """Its cuts also have a warp's `rows`, in `row_tiles`; its `column_tiles`, of one or two
     `octets` each; the `tile_warps` that share out a patch; the `axis` of the `slides`; and a
-    window's `entries` (three), `window` in all."""
+    window's `entries` (three), `window` in all. Of the accesses, `percent_in_y` go to y."""
 
     @staticmethod
     def takes(c: Correlation, card: Card) -> bool:
@@ -64,8 +64,8 @@ class Band(Method):
         self.entry_channels = entry_cells if self.x.inner == CHANNEL else 1
         self.entry_width = entry_cells // self.entry_channels
 
-    def all_tiles(self, most_slides: int) -> Cuts:
-        """Every tile, with each number of row tiles that it can use, and each axis to slide on."""
+    def all_tiles(self, most_slides: tuple[int, ...]) -> Cuts:
+        """Every tile, with each number of row tiles that it can use, and each way to slide."""
         c = self.c
         sizes = [
             up_to(a.outputs, [n * a.up for n in POWERS[: 1 if a.taps == 1 and most < 6 else most]])
@@ -73,8 +73,11 @@ class Band(Method):
         ]
         # Sliding gains where the windows of neighbouring tiles overlap.
         spans, steps = self.spans(self.up, self.taps).ravel(), self.stride.ravel()
-        axes = [a for a in (0, 1) if spans[a] > steps[a] and c.axes[a].outputs > 2 * c.axes[a].up]
-        cuts = Cuts.of(tile=triples(*sizes), rows=(8, 16, 32, 48, 64), axis=(NO_AXIS, *axes))
+        axes = [a for a in (0, 1) if c.axes[a].outputs > 2 * c.axes[a].up]
+        ways = {(a, balanced(spans[a], most)) for a in axes for most in most_slides}
+        ways = {(NO_AXIS, 1), *((a, slides) for a, slides in ways if slides > steps[a])}
+        cuts = Cuts.of(tile=triples(*sizes), rows=(8, 16, 32, 48, 64), way=sorted(ways))
+        cuts.axis, cuts.slides = cuts.way
         cuts.row_tiles, cuts.octets = np.ceil(cuts.rows / 16), 1.0 + (cuts.rows == 8)
         outputs, along = cuts.tile.prod(0), self.along(cuts)
         cuts.filters = balanced(c.filters, np.maximum(np.floor(cuts.rows / outputs), 1))
@@ -83,9 +86,7 @@ class Band(Method):
         fills = np.where(used <= 8, 8, rounded_up(used, 16)) == cuts.rows
         cuts = cuts.where(whole_words & fills & ((cuts.tile == self.up) | ~along).all(0))
 
-        axis, still = cuts.axis.astype(int), cuts.axis == NO_AXIS
-        cuts.slides = np.where(still, 1, balanced(spans, most_slides)[axis])
-        cuts.slide_step = np.where(still, 1, steps[axis])
+        cuts.slide_step = np.where(cuts.axis == NO_AXIS, 1, steps[cuts.axis.astype(int)])
         gaps, width = self._gaps(cuts), self.entry_width
         firsts = np.ceil(self.phase / self.up)
         firsts[2] -= firsts[2] % width
@@ -95,7 +96,7 @@ class Band(Method):
         # Whole slides may reach past the window.
         beyond = np.ceil((cuts.entries * gaps - spans) / self.dilation)
         cuts.taps = self.taps + self.along(cuts) * beyond
-        return cuts.where((cuts.window > 0) & ((cuts.slides > cuts.slide_step) | still))
+        return cuts.where(cuts.window > 0)
 
     def planes(self, cuts: Cuts, run: Many) -> Many:
         """How many planes the windows of so many neighbouring tiles have."""
@@ -182,8 +183,8 @@ class Band(Method):
 
     def arrange(self, cut: Cuts) -> tuple[list[Layout], float]:
         operands, widths = (self.x, self.y), (self._steps(cut)[2], cut.tile[2])
-        (x, conflicts), (y, _) = map(skewed, operands, self.cells(cut), widths, self.accesses(cut))
-        return [x, y], conflicts / CONFLICTS
+        (x, in_x), (y, in_y) = map(skewed, operands, self.cells(cut), widths, self.accesses(cut))
+        return [x, y], (in_x + (in_y - in_x) * cut.percent_in_y / 100) / CONFLICTS
 
     def offsets(self, cells: list[list[Any]], layouts: list[Layout], length: int) -> list[int]:
         """An array of `Offsets`."""

@@ -53,6 +53,9 @@ class BandCorrelate(Band):
         # The bands come through L1, which has what shared memory leaves.
         entries = 4 * cuts.window * min(c.channels, 16)
         cuts = self.cut_channels(cuts, entries, lambda size: 1.04 * size, share=0.9)
+        # With less to spare than this, the longer loop of two buffers spills.
+        spare = 12 * (cuts.buffers - 1) * (self.pair - 1)
+        cuts.registers = cost.register_limit(cuts.needed + spare)
         cuts.steps = np.ceil(cuts.channels / self.entry_channels * cuts.window / STEP)
         slides = cuts.steps * cuts.slides * np.ceil(c.channels / cuts.channels)
         bands = c.groups * np.ceil(c.filters / cuts.filters)
@@ -63,7 +66,7 @@ class BandCorrelate(Band):
         return cuts.where(fits & (slides <= most_slides))
 
     def tiles(self) -> Cuts:
-        c, fmt, cuts = self.c, self.format, self._warps(self.all_tiles(MOST_PLANES))
+        c, fmt, cuts = self.c, self.format, self._warps(self.all_tiles((MOST_PLANES,)))
         steps = np.ceil(c.channels / self.entry_channels * cuts.window / STEP)
         steps *= 1.02 if c.channels > 1 else 1  # chunks may end within a step
         long = np.full(len(cuts), c.terms > STEP * self.pair * fmt.retire_steps)
@@ -76,7 +79,8 @@ class BandCorrelate(Band):
         words = 2 * cuts.octets  # of a gathered fragment
         held = np.where(sliding, cuts.column_tiles * cuts.slide_step + 2, 5) * words * fmt.planes
         sums, band = mma * fmt.sum_bytes * (1 + cuts.two_levels), 4 * loads * cuts.ahead
-        cuts.registers = cost.register_limit(sums + band + held + 28 + 4 * cuts.row_tiles)
+        cuts.needed = sums + band + held + 4 * cuts.row_tiles + (28 if fmt.sum_bytes == 4 else 42)
+        cuts.registers = cost.register_limit(cuts.needed)
         others = cuts.row_tiles * fmt.planes * cuts.slides + 6
         cuts.step_cycles = self.step_cycles(
             mma * cuts.slides, words * planes, others, cuts.two_levels
@@ -85,6 +89,7 @@ class BandCorrelate(Band):
             CONFLICTS * planes * words * self.word_bytes / 4 + 4 * loads * cuts.slides + 1
         )
         steps /= cuts.octets * cuts.column_tiles
+        cuts.percent_in_y = np.zeros(len(cuts))
         cuts.cycles = cuts.step_cycles * steps / c.channels * 4
 
         # Among equals, small tiles come first, and then those that load further ahead.

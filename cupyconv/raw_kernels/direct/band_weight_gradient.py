@@ -20,7 +20,7 @@ from cupyconv.raw_kernels.direct.band import (
 )
 from cupyconv.raw_kernels.direct.banks import Access
 from cupyconv.raw_kernels.direct.patch import WIDTH, Layout, small_divisor
-from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, kind_of, up_to
+from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, kind_of, rounded_up, up_to
 
 MOST_STEPS, MOST_COLUMN_TILES = 32, 24
 RUNS = (8, 7, 6, 4)  # the earlier are preferred
@@ -39,7 +39,7 @@ class BandWeightGradient(Band):
         steps = cuts.counts.prod(0)[:, None] / (lanes * run * warps.tile_warps)
         count = cuts.entry_warps[:, None] * (warps.tile_warps * warps.groups)
         useful = (steps % 1 == 0) & (steps * run >= 2) & (steps <= MOST_STEPS)
-        most = np.maximum(warps.groups, MOST_WARPS / 2)
+        most = np.maximum(np.maximum(warps.groups, MOST_WARPS / 2), cuts.entry_warps[:, None])
         cuts = cuts.paired(warps, useful & (count >= 3) & (count <= most))
         cuts.threads = 32 * cuts.entry_warps * cuts.tile_warps * cuts.groups
         cuts.steps = cuts.counts.prod(0) / (lanes * cuts.run.prod(0) * cuts.tile_warps)
@@ -52,16 +52,16 @@ class BandWeightGradient(Band):
 
     def tiles(self) -> Cuts:
         c, fmt = self.c, self.format
-        cuts = self.all_tiles(8)
+        cuts = self.all_tiles((6, 8, 12))
         runs = [self._run(axis.outputs) for axis in c.axes]
         cuts.run = np.where(self.along(cuts), np.array(runs)[:, None], 1)
         self._weigh(cuts, np.ceil(c.channels * cuts.window / (8 * cuts.octets)))
         cuts = cuts.best(
-            4, self.price(cuts, 1 / cuts.run.prod(0)), kind_of(cuts.rows, cuts.axis + 1)
+            4, self.price(cuts, 1 / cuts.run.prod(0)), kind_of(cuts.rows, *cuts.way + 1)
         )
 
         chunks = sorted({self.chunk(most) for most in up_to(c.channels, POWERS[:7])})
-        shares = Cuts.of(channels=chunks, entry_warps=range(1, 9))
+        shares = Cuts.of(channels=chunks, entry_warps=(*range(1, 9), 10, 12))
         cuts.widths = cuts.window / (8 * cuts.octets)  # column tiles for each channel
         column_tiles = np.ceil(cuts.widths[:, None] * shares.channels / shares.entry_warps)
         tiles = column_tiles * (cuts.slides * cuts.row_tiles)[:, None]
@@ -84,7 +84,10 @@ class BandWeightGradient(Band):
         # Each block loads its own dy, and its own x.
         loads = c.filters / cuts.channels + filter_blocks * (self.stride.prod() + 1)
         cuts.price = self.price(cuts, steps) + loads / self.pair
-        cuts = cuts.where((cuts.registers < np.inf) & (self.planes(cuts, run) <= MOST_PLANES))
+        blocks = cost.resident(self.card, 32 * cuts.entry_warps, cuts.registers)
+        cuts.warps = blocks * cuts.entry_warps
+        cuts = cuts.where((blocks >= 1) & (self.planes(cuts, run) <= MOST_PLANES))
+        cuts.price *= np.sqrt(rounded_up(cuts.warps, 4) / cuts.warps)  # some schedulers have fewer
         return cuts.best(TILES_KEPT, cuts.price, kind_of(cuts.registers, cuts.octets))
 
     def _run(self, outputs: int) -> int:
@@ -98,6 +101,7 @@ class BandWeightGradient(Band):
         paired = (self.pair - 1) * (x + dy * ~whole_dy)  # words that take two loads and a merge
         mma = cuts.row_tiles * column_tiles * cuts.slides * run
         cuts.step_cycles = self.step_cycles(mma, x + dy, 2 * paired + 8, self.format.short_chains)
+        cuts.percent_in_y = 100 * dy / (x + dy)
         cuts.wavefronts = CONFLICTS * (x + dy + paired) * self.word_bytes / 4
 
     def _pitch(self, cuts: Cuts) -> Any:

@@ -19,28 +19,28 @@ CLOCK = 1.75e9
 RESERVED_SHARED = 1024  # bytes that the driver takes for each block
 REGISTERS = (64, 80, 96, 128, 168, 255)  # the limits that whole warps on each scheduler allow
 # Instructions of one thread.
-PER_ROW = 7.0  # for each of its dimensions
-PER_COLUMN = 3.8
-PER_ITEM = 1.6
-PER_CELL = 1.9
-ITEM_WAVEFRONTS = 6.7  # of a warp: the table, and the pass through L1
+PER_ROW = 2.7  # for each of its dimensions
+PER_COLUMN = 15.0
+PER_ITEM = 1.4
+PER_CELL = 1.4
+ITEM_WAVEFRONTS = 7.1  # of a warp: the table, and the pass through L1
 # Of L2, with all multiprocessors at work.
-SECTOR = 1.2
-BAND_SECTOR = 0.14  # some are still in L1
-RUN = 0.78
-MEMORY = 0.7
-MOVE_DELAY = 4.7  # an instruction's share of its own warp's time
-WAIT = 670.0
-BAND_WAIT = 400.0
-IMBALANCE = 0.4  # the weight of the scheduler with the most warps
+SECTOR = 1.4
+BAND_SECTOR = 0.76  # some are still in L1
+RUN = 1.2
+MEMORY = 0.77
+MOVE_DELAY = 6.1  # an instruction's share of its own warp's time
+WAIT = 580.0
+BAND_WAIT = 130.0
+IMBALANCE = 0.46  # the weight of the scheduler with the most warps
 # How nearly the longest limit hides the others: at least, and more for each doubling of the
 # resident blocks, for a second buffer, and for each doubling of the waves.
-SHARPNESS = 1.5
-OVERLAP_BLOCKS = 0.14
-OVERLAP_BUFFERS = 0.077
-OVERLAP_WAVES = 0.032
-TAIL = 0.03  # of a block's time, during which the card drains
-LAUNCH = 15000.0
+SHARPNESS = 2.0
+OVERLAP_BLOCKS = 0.4
+OVERLAP_BUFFERS = 0.32
+OVERLAP_WAVES = 0.12
+TAIL = 0.011  # of a block's time, during which the card drains
+LAUNCH = 22000.0
 
 
 class Rates(NamedTuple):
@@ -57,10 +57,10 @@ class Rates(NamedTuple):
     crowded: float  # the extra time when warps have all the registers that they can
 
 
-STENCIL_CORRELATE = Rates(0.98, 3.0, 0.82, 0.16, 18.0, 17.0, 1600.0, 1600.0, 0.04)
-STENCIL_WEIGHT_GRADIENT = Rates(1.0, 2.4, 0.4, 0.21, 34.0, 630.0, 1600.0, 260.0, 0.077)
-BAND_CORRELATE = Rates(0.47, 0.86, 2.6, 1.2, 24.0, 390.0, 1200.0, 260.0, 0.0094)
-BAND_WEIGHT_GRADIENT = Rates(0.52, 2.4, 0.57, 0.57, 29.0, 740.0, 1300.0, 210.0, 0.025)
+STENCIL_CORRELATE = Rates(1.1, 3.9, 0.95, 0.21, 12.0, 53.0, 3200.0, 1900.0, 0.14)
+STENCIL_WEIGHT_GRADIENT = Rates(1.2, 0.99, 0.88, 0.66, 89.0, 1100.0, 1900.0, 300.0, 0.052)
+BAND_CORRELATE = Rates(0.96, 1.5, 1.1, 1.1, 94.0, 260.0, 1500.0, 1300.0, 0.004)
+BAND_WEIGHT_GRADIENT = Rates(0.94, 2.1, 0.55, 0.76, 160.0, 1400.0, 1500.0, 120.0, 0.014)
 
 
 class Moves(NamedTuple):
