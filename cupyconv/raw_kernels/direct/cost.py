@@ -19,28 +19,28 @@ CLOCK = 1.75e9
 RESERVED_SHARED = 1024  # bytes that the driver takes for each block
 REGISTERS = (64, 80, 96, 128, 168, 255)  # the limits that whole warps on each scheduler allow
 # Instructions of one thread.
-PER_ROW = 2.7  # for each of its dimensions
-PER_COLUMN = 15.0
-PER_ITEM = 1.4
-PER_CELL = 1.4
-ITEM_WAVEFRONTS = 7.1  # of a warp: the table, and the pass through L1
+PER_ROW = 2.1  # for each of its dimensions
+PER_COLUMN = 24.0
+PER_ITEM = 0.75
+PER_CELL = 1.1
+ITEM_WAVEFRONTS = 7.3  # of a warp: the table, and the pass through L1
 # Of L2, with all multiprocessors at work.
-SECTOR = 1.4
-BAND_SECTOR = 0.76  # some are still in L1
-RUN = 1.2
-MEMORY = 0.77
-MOVE_DELAY = 6.1  # an instruction's share of its own warp's time
-WAIT = 580.0
-BAND_WAIT = 130.0
-IMBALANCE = 0.46  # the weight of the scheduler with the most warps
+SECTOR = 1.5
+BAND_SECTOR = 0.73  # some are still in L1
+RUN = 1.3
+MEMORY = 0.84
+MOVE_DELAY = 6.8  # an instruction's share of its own warp's time
+WAIT = 550.0
+BAND_WAIT = 240.0
+IMBALANCE = 0.49  # the weight of the scheduler with the most warps
 # How nearly the longest limit hides the others: at least, and more for each doubling of the
 # resident blocks, for a second buffer, and for each doubling of the waves.
-SHARPNESS = 2.0
-OVERLAP_BLOCKS = 0.4
-OVERLAP_BUFFERS = 0.32
-OVERLAP_WAVES = 0.12
+SHARPNESS = 2.1
+OVERLAP_BLOCKS = 0.5
+OVERLAP_BUFFERS = 0.43
+OVERLAP_WAVES = 0.17
 TAIL = 0.011  # of a block's time, during which the card drains
-LAUNCH = 22000.0
+LAUNCH = 20000.0
 
 
 class Rates(NamedTuple):
@@ -57,10 +57,10 @@ class Rates(NamedTuple):
     crowded: float  # the extra time when warps have all the registers that they can
 
 
-STENCIL_CORRELATE = Rates(1.1, 3.9, 0.95, 0.21, 12.0, 53.0, 3200.0, 1900.0, 0.14)
-STENCIL_WEIGHT_GRADIENT = Rates(1.2, 0.99, 0.88, 0.66, 89.0, 1100.0, 1900.0, 300.0, 0.052)
-BAND_CORRELATE = Rates(0.96, 1.5, 1.1, 1.1, 94.0, 260.0, 1500.0, 1300.0, 0.004)
-BAND_WEIGHT_GRADIENT = Rates(0.94, 2.1, 0.55, 0.76, 160.0, 1400.0, 1500.0, 120.0, 0.014)
+STENCIL_CORRELATE = Rates(1.1, 4.1, 0.46, 0.28, 11.0, 37.0, 3700.0, 2200.0, 0.3)
+STENCIL_WEIGHT_GRADIENT = Rates(1.3, 1.0, 0.97, 0.73, 83.0, 1100.0, 2000.0, 280.0, 0.044)
+BAND_CORRELATE = Rates(0.96, 1.9, 1.1, 1.0, 120.0, 280.0, 2000.0, 1100.0, 0.0032)
+BAND_WEIGHT_GRADIENT = Rates(0.99, 2.1, 0.5, 0.78, 140.0, 1700.0, 1500.0, 97.0, 0.011)
 
 
 class Moves(NamedTuple):
