@@ -52,12 +52,13 @@ template <class T>
 DEVICE void add_line(AccurateSum<T>& sum, const Params& p, const Job& job, const X* x, const W* w) {
   const Axis& axis = p.level[LINE_AXIS].axis;
   auto weight = [&](Index tap) { return convert<T>(w[tap * axis.w_stride]); };
-  auto input = [&](Index tap) {
+  auto input = [&](int, Index tap) {
     Index cell = job.taps[LINE_AXIS].input + tap;
     if (EXTENDED) cell = source_of(p.edges.boundary, axis.inputs, cell);
     return input_at(p, x + cell * axis.x_stride, !within(cell, axis.inputs));
   };
-  sum.total = line_sum<1>(Index(axis.taps), symmetry_of(Index(axis.taps), weight), weight, input);
+  Index taps = axis.taps;
+  line_sums<1, 1>(&sum.total, taps, symmetry_of(taps, weight), weight, input);
 }
 
 // CHANNEL_UNROLL is 0 where there is one channel, and so no loop over them.

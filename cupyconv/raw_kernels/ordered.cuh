@@ -4,7 +4,7 @@
 #include "numbers.cuh"
 
 // In the order of options.Order. NDIMAGE takes the taps in row-major order, and NDIMAGE_1D is
-// line_sum().
+// line_sums().
 enum Order { ANY_ORDER, NDIMAGE, NDIMAGE_1D };
 
 constexpr double EPSILON = 0x1p-52;
@@ -21,23 +21,26 @@ DEVICE double kept(double weight) { return fabs(weight) > EPSILON ? weight : 0; 
 template <class Count, class Weights>
 DEVICE int symmetry_of(Count taps, Weights weight) {
   bool even = taps % 2, odd = taps % 2;
-  for (Count t = 0; t < taps / 2; ++t) {
+  for (Count t = 0; t < taps / 2 && (even || odd); ++t) {
     double near = weight(t), far = weight(taps - 1 - t);
     even &= !(fabs(far - near) > EPSILON), odd &= !(fabs(far + near) > EPSILON);
   }
   return even ? 1 : odd ? -1 : 0;
 }
 
-// With a symmetry, the inputs of mirrored taps are combined before they are weighted.
-template <int UNROLL, class Count, class Weights, class Inputs>
-DEVICE double line_sum(Count taps, int symmetry, Weights weight, Inputs input) {
+// N sums at once, of `input(output, tap)`. With a symmetry, the inputs of mirrored taps are
+// combined before they are weighted.
+template <int N, int UNROLL, class Count, class Weights, class Inputs>
+DEVICE void line_sums(double* sums, Count taps, int symmetry, Weights weight, Inputs input) {
   Count first = symmetry ? taps / 2 : taps - 1;
-  double sum = __dmul_rn(input(first), weight(first));
+#pragma unroll
+  for (int i = 0; i < N; ++i) sums[i] = __dmul_rn(input(i, first), weight(first));
 #pragma unroll(UNROLL)
-  for (Count t = 0; t < first; ++t) {
-    double value = input(t);
-    if (symmetry) value += symmetry * input(taps - 1 - t);  // exact, even if it is fused
-    add_in_order(sum, value, weight(t));
-  }
-  return sum;
+  for (Count t = 0; t < first; ++t)
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      double value = input(i, t);
+      if (symmetry) value += symmetry * input(i, taps - 1 - t);  // exact, even if it is fused
+      add_in_order(sums[i], value, weight(t));
+    }
 }

@@ -181,6 +181,10 @@ class Band(Method):
     def accesses(self, cut: Cuts) -> list[Access]:
         """Samples of how a warp reads or writes each of the two patches."""
 
+    def unrolled(self, cuts: Cuts) -> Many:
+        length: Many = cuts.step_cycles
+        return length
+
     def arrange(self, cut: Cuts) -> tuple[list[Layout], float]:
         operands, widths = (self.x, self.y), (self._steps(cut)[2], cut.tile[2])
         (x, in_x), (y, in_y) = map(skewed, operands, self.cells(cut), widths, self.accesses(cut))

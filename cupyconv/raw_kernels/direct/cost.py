@@ -19,28 +19,27 @@ CLOCK = 1.75e9
 RESERVED_SHARED = 1024  # bytes that the driver takes for each block
 REGISTERS = (64, 80, 96, 128, 168, 255)  # the limits that whole warps on each scheduler allow
 # Instructions of one thread.
-PER_ROW = 2.1  # for each of its dimensions
-PER_COLUMN = 24.0
-PER_ITEM = 0.75
-PER_CELL = 1.1
-ITEM_WAVEFRONTS = 7.3  # of a warp: the table, and the pass through L1
+PER_ROW = 3.8  # for each of its dimensions
+PER_COLUMN = 32.0
+PER_ITEM = 2.2
+PER_CELL = 0.83
+ITEM_WAVEFRONTS = 3.3  # of a warp: the table, and the pass through L1
 # Of L2, with all multiprocessors at work.
-SECTOR = 1.5
-BAND_SECTOR = 0.73  # some are still in L1
-RUN = 1.3
-MEMORY = 0.84
-MOVE_DELAY = 6.8  # an instruction's share of its own warp's time
-WAIT = 550.0
-BAND_WAIT = 240.0
-IMBALANCE = 0.49  # the weight of the scheduler with the most warps
+SECTOR = 1.1
+BAND_SECTOR = 0.47  # some are still in L1
+RUN = 1.1
+MEMORY = 0.71
+MOVE_DELAY = 5.3  # an instruction's share of its own warp's time
+WAIT = 570.0
+BAND_WAIT = 310.0
+IMBALANCE = 0.71  # the weight of the scheduler with the most warps
 # How nearly the longest limit hides the others: at least, and more for each doubling of the
 # resident blocks, for a second buffer, and for each doubling of the waves.
-SHARPNESS = 2.1
-OVERLAP_BLOCKS = 0.5
-OVERLAP_BUFFERS = 0.43
-OVERLAP_WAVES = 0.17
-TAIL = 0.011  # of a block's time, during which the card drains
-LAUNCH = 20000.0
+SHARPNESS = 1.9
+OVERLAP_BLOCKS = 0.33
+OVERLAP_BUFFERS = 1.0
+OVERLAP_WAVES = 0.16
+RAMP = 18000.0  # for a long launch to fill the card, and to drain
 
 
 class Rates(NamedTuple):
@@ -54,13 +53,20 @@ class Rates(NamedTuple):
     per_block: float  # instructions
     stage: float  # waiting for loads
     buffered_stage: float
-    crowded: float  # the extra time when warps have all the registers that they can
+    # Extra time, as a share of the whole:
+    unrolled: float  # for each thousand cycles of an unrolled step, which the caches have to fetch
+    cramped: float  # when shared memory leaves L1 nothing
+    wide: float  # for each doubling of the warps that wait for one another
 
 
-STENCIL_CORRELATE = Rates(1.1, 4.1, 0.46, 0.28, 11.0, 37.0, 3700.0, 2200.0, 0.3)
-STENCIL_WEIGHT_GRADIENT = Rates(1.3, 1.0, 0.97, 0.73, 83.0, 1100.0, 2000.0, 280.0, 0.044)
-BAND_CORRELATE = Rates(0.96, 1.9, 1.1, 1.0, 120.0, 280.0, 2000.0, 1100.0, 0.0032)
-BAND_WEIGHT_GRADIENT = Rates(0.99, 2.1, 0.5, 0.78, 140.0, 1700.0, 1500.0, 97.0, 0.011)
+STENCIL_CORRELATE = Rates(1.0, 3.4, 0.83, 0.26, 9.9, 28.0, 3800.0, 3000.0, 0.057, 0.19, 0.0034)
+STENCIL_WEIGHT_GRADIENT = Rates(
+    0.98, 1.1, 1.2, 0.53, 270.0, 640.0, 1500.0, 340.0, 0.024, 0.23, 0.011
+)
+BAND_CORRELATE = Rates(0.76, 1.8, 1.3, 0.79, 150.0, 180.0, 2400.0, 1400.0, 0.0024, 0.21, 0.034)
+BAND_WEIGHT_GRADIENT = Rates(
+    0.83, 1.4, 0.63, 0.69, 270.0, 1100.0, 510.0, 84.0, 0.0055, 0.088, 0.055
+)
 
 
 class Moves(NamedTuple):
@@ -88,7 +94,8 @@ class Work(NamedTuple):
     blocks: Many
     threads: Many
     resident: Many
-    registers: Many
+    shared: Many
+    unrolled: Many
     buffers: Many
     setup: Many  # instructions of a thread, once
     most_patches: Many  # of a block
@@ -116,11 +123,8 @@ def register_limit(registers: Many) -> Many:
 def resident(card: Card, threads: Many, registers: Many, shared: Any = 0) -> Many:
     """How many blocks a multiprocessor holds."""
     warps = 4 * np.floor(512 / registers)
-    blocks: Many = np.floor(
-        np.minimum(
-            32 * warps / threads, card.shared_per_multiprocessor / (shared + RESERVED_SHARED)
-        )
-    )
+    by_memory = card.shared_per_multiprocessor / (shared + RESERVED_SHARED)
+    blocks: Many = np.floor(np.minimum(32 * warps / threads, by_memory))
     return blocks
 
 
@@ -131,7 +135,7 @@ def seconds(card: Card, rates: Rates, work: Work) -> Many:
     moving += rates.per_stage * work.stages + work.closing
     setup = rates.per_block + work.setup
     loop = rates.arithmetic * work.arithmetic + rates.others * (work.cycles - work.arithmetic)
-    loop *= 1 + rates.crowded * (work.registers / REGISTERS[-1]) ** 2
+    loop *= 1 + rates.unrolled * work.unrolled / 1000
 
     queue = np.ceil(work.blocks / card.multiprocessors)
     together = np.minimum(queue, work.resident)
@@ -141,12 +145,8 @@ def seconds(card: Card, rates: Rates, work: Work) -> Many:
     wavefronts += moves.wavefronts + ITEM_WAVEFRONTS * moves.items / 32
     traffic = SECTOR * moves.sectors + BAND_SECTOR * work.band_sectors + RUN * moves.runs
     waiting = np.where(work.buffers == 1, rates.stage, rates.buffered_stage) * work.stages
-    path = (
-        np.hypot(rates.delay * loop, BAND_WAIT * work.band_waits)
-        + MOVE_DELAY * moving
-        + waiting
-        + WAIT * moves.waits
-    )
+    computing = np.hypot(rates.delay * loop, BAND_WAIT * work.band_waits)
+    path = computing + MOVE_DELAY * moving + waiting + WAIT * moves.waits
     path = path * work.most_patches + MOVE_DELAY * setup
 
     waves = np.maximum(queue / work.resident, 1)
@@ -157,6 +157,12 @@ def seconds(card: Card, rates: Rates, work: Work) -> Many:
     limits = waves * path, queue * slots, queue * wavefronts, np.maximum(queue * traffic, memory)
     sharpness = SHARPNESS + OVERLAP_BLOCKS * np.log2(together) + OVERLAP_WAVES * np.log2(waves)
     sharpness += OVERLAP_BUFFERS * (work.buffers - 1)
-    cycles = sum(limit**sharpness for limit in limits) ** (1 / sharpness) * (1 + TAIL / waves)
-    time: Many = (cycles + LAUNCH) / CLOCK + work.other_seconds
+    cycles = sum(limit**sharpness for limit in limits) ** (1 / sharpness)
+    filled = together * work.shared / card.shared_per_multiprocessor
+    cycles *= (1 + rates.cramped * filled**4) * (1 + rates.wide * np.log2(warps))
+    time: Many = (
+        (cycles + RAMP * cycles / (cycles + RAMP)) / CLOCK
+        + finish.LAUNCH_SECONDS
+        + work.other_seconds
+    )
     return time

@@ -66,6 +66,10 @@ class Method(Tiling):
     def work(self, cuts: Cuts) -> cost.Work: ...
 
     @abc.abstractmethod
+    def unrolled(self, cuts: Cuts) -> Many:
+        """The length of the main loop's code, in cycles."""
+
+    @abc.abstractmethod
     def arrange(self, cut: Cuts) -> tuple[list[Layout], float]:
         """The layouts of the two patches, and their bank conflicts relative to typical ones."""
 
@@ -255,7 +259,8 @@ class Method(Tiling):
             cuts.blocks,
             cuts.threads,
             cuts.resident,
-            cuts.registers,
+            cuts.shared,
+            self.unrolled(cuts),
             cuts.buffers,
             setup,
             cuts.each,

@@ -136,6 +136,12 @@ class Stencil(Method):
         factor: Many = np.minimum(1 + straddles, np.minimum(np.gcd(apart, BANKS), cuts.counts[3]))
         return factor
 
+    def unrolled(self, cuts: Cuts) -> Many:
+        # A last box with fewer taps has code of its own.
+        taps = cuts.box + cuts.taps % cuts.box
+        length: Many = cuts.products * self.product_instructions * (taps / cuts.box).prod(0)
+        return length
+
     def arrange(self, cut: Cuts) -> tuple[list[Layout], float]:
         steps = [t * a.stride // a.up for t, a in zip(cut.tile, self.c.axes, strict=True)]
         rows_first = self.across or steps[2] // self.vector % 2 == 0

@@ -117,15 +117,13 @@ DEVICE void add_line(T* sums, const InputMover& input, int window, int weights) 
   for (int i = 0; i < UNROLLED * ROWS; ++i)
     rows[i].load_needed(input, row_at(i / HEIGHTS, i % HEIGHTS));
   auto add = [&](int symmetry) {
-#pragma unroll
-    for (int i = 0; i < TILE; ++i)
-      sums[i] = line_sum<UNROLLED ? TAPS : 4>(TAPS, symmetry, weight, [&](int t) {
-        Output o(i);
-        Tap tap(LINE_AXIS == 0 ? t : 0, LINE_AXIS == 1 ? t : 0, LINE_AXIS == 2 ? t : 0);
-        int z = Depth::cell(o.z, tap.z), y = Height::cell(o.y, tap.y), x = Width::cell(o.x, tap.x);
-        return UNROLLED ? rows[z * HEIGHTS + y].at[x]
-                        : convert<T>(load_shared<Cell>(row_at(z, y) + input.offset(WIDTH, x)));
-      });
+    line_sums<TILE, UNROLLED ? TAPS : 4>(sums, TAPS, symmetry, weight, [&](int i, int t) {
+      Output o(i);
+      Tap tap(LINE_AXIS == 0 ? t : 0, LINE_AXIS == 1 ? t : 0, LINE_AXIS == 2 ? t : 0);
+      int z = Depth::cell(o.z, tap.z), y = Height::cell(o.y, tap.y), x = Width::cell(o.x, tap.x);
+      return UNROLLED ? rows[z * HEIGHTS + y].at[x]
+                      : convert<T>(load_shared<Cell>(row_at(z, y) + input.offset(WIDTH, x)));
+    });
   };
   int symmetry = symmetry_of(TAPS, weight);
   if (symmetry > 0) add(1);

@@ -56,7 +56,7 @@ class StencilCorrelate(Stencil):
         registers = self.words * (levels * sums + cuts.row_cells) + weight_words * held + 26
         if c.order == Order.NDIMAGE_1D:
             window = self.spans(cuts.tile, cuts.box).prod(0) + c.taps
-            registers = 40 + 2 * (sums + (window if c.taps <= MOST_UNROLLED_LINE else 8))
+            registers = 40 + 2 * (sums + (window if c.taps <= MOST_UNROLLED_LINE else 20))
 
         loads = cuts.box[0] * cuts.box[1] * np.ceil(row_weights * weight_words / 4)
         flush = (10.5 if self._long_sum() else 1.5) * sums * self.words * two_levels
