@@ -31,7 +31,7 @@ from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
 PACK_SOURCE, PACK_THREADS = ("direct/band_pack.cu", "band_pack"), 128
 MOST_MMA = 600  # in an unrolled step
 MOST_CHAINS = 100
-TILES_KEPT = 3  # for each limit on registers, narrow and not
+TILES_KEPT = 4  # for each limit on registers, narrow and not
 NO_PAIRS, ROW_PAIRS, TILE_PAIRS = range(3)
 
 

@@ -24,7 +24,7 @@ from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, kind_of, roun
 
 MOST_STEPS, MOST_COLUMN_TILES = 32, 24
 RUNS = (8, 7, 6, 4)  # the earlier are preferred
-TILES_KEPT = 3  # for each limit on registers, narrow and not
+TILES_KEPT = 4  # for each limit on registers, narrow and not
 
 
 class BandWeightGradient(Band):
