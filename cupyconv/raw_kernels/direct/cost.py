@@ -19,27 +19,27 @@ CLOCK = 1.75e9
 RESERVED_SHARED = 1024  # bytes that the driver takes for each block
 REGISTERS = (64, 80, 96, 128, 168, 255)  # the limits that whole warps on each scheduler allow
 # Instructions of one thread.
-PER_ROW = 3.6  # for each of its dimensions
-PER_COLUMN = 32.0
-PER_ITEM = 2.8
-PER_CELL = 0.79
+PER_ROW = 8.1  # for each of its dimensions
+PER_COLUMN = 36.0
+PER_ITEM = 2.1
+PER_CELL = 0.65
 ITEM_WAVEFRONTS = 2.6  # of a warp: the table, and the pass through L1
 # Of L2, with all multiprocessors at work.
-SECTOR = 1.1
-BAND_SECTOR = 0.47  # some are still in L1
-RUN = 1.0
-MEMORY = 0.69
-MOVE_DELAY = 5.1  # an instruction's share of its own warp's time
-WAIT = 520.0
-BAND_WAIT = 290.0
-IMBALANCE = 0.75  # the weight of the scheduler with the most warps
+SECTOR = 1.0
+BAND_SECTOR = 0.41  # some are still in L1
+RUN = 1.1
+MEMORY = 0.66
+MOVE_DELAY = 4.7  # an instruction's share of its own warp's time
+WAIT = 610.0
+BAND_WAIT = 200.0
+IMBALANCE = 0.77  # the weight of the scheduler with the most warps
 # How nearly the longest limit hides the others: at least, and more for each doubling of the
 # resident blocks, for a second buffer, and for each doubling of the waves.
-SHARPNESS = 2.0
-OVERLAP_BLOCKS = 0.32
-OVERLAP_BUFFERS = 1.0
-OVERLAP_WAVES = 0.15
-RAMP = 26000.0  # for a long launch to fill the card, and to drain
+SHARPNESS = 1.9
+OVERLAP_BLOCKS = 0.25
+OVERLAP_BUFFERS = 0.82
+OVERLAP_WAVES = 0.16
+RAMP = 14000.0  # for a long launch to fill the card, and to drain
 
 
 class Rates(NamedTuple):
@@ -59,10 +59,12 @@ class Rates(NamedTuple):
     wide: float  # for each doubling of the warps that wait for one another
 
 
-STENCIL_CORRELATE = Rates(0.99, 3.2, 0.82, 0.27, 9.7, 38.0, 3700.0, 2900.0, 0.061, 0.17, 0.0031)
-STENCIL_WEIGHT_GRADIENT = Rates(0.94, 1.1, 1.2, 0.48, 280.0, 590.0, 1800.0, 320.0, 0.023, 0.23, 0.0089)
-BAND_CORRELATE = Rates(0.72, 1.7, 1.3, 0.77, 160.0, 160.0, 2200.0, 1300.0, 0.0019, 0.22, 0.038)
-BAND_WEIGHT_GRADIENT = Rates(0.79, 1.3, 0.65, 0.68, 260.0, 1000.0, 370.0, 84.0, 0.0042, 0.085, 0.063)
+STENCIL_CORRELATE = Rates(0.9, 3.5, 1.2, 0.41, 12.0, 200.0, 3600.0, 2800.0, 0.047, 0.13, 0.0049)
+STENCIL_WEIGHT_GRADIENT = Rates(
+    0.9, 1.1, 1.4, 0.27, 350.0, 730.0, 2200.0, 310.0, 0.023, 0.27, 0.0056
+)
+BAND_CORRELATE = Rates(0.67, 1.5, 1.4, 1.0, 150.0, 260.0, 3100.0, 1800.0, 0.0015, 0.2, 0.044)
+BAND_WEIGHT_GRADIENT = Rates(0.78, 1.1, 0.68, 0.7, 280.0, 1200.0, 300.0, 78.0, 0.0029, 0.086, 0.089)
 
 
 class Moves(NamedTuple):

@@ -75,10 +75,11 @@ struct Constant {
 };
 
 // T is an element of the array, and Held one of shared memory. Runs of VECTOR elements along
-// FASTEST are aligned, and the patch is contiguous along INNER. USED has a bit for each dimension
-// that is not trivial.
+// FASTEST are aligned, and the patch is contiguous along INNER. RAGGED says that vectors along the
+// last axis cannot serve its end, or its extension. USED has a bit for each dimension that is not
+// trivial.
 template <class T, class Held, bool EXTENDS, bool FILLS, int FASTEST, int INNER, int VECTOR,
-          int USED, int... PERIODS>
+          bool RAGGED, int USED, int... PERIODS>
 struct Mover {
   using Cell = Held;
   static constexpr int CONTIGUOUS = INNER;
@@ -181,9 +182,7 @@ struct Mover {
   // Calls `rows(cells, column, first row, step between rows)` for this thread's columns.
   template <class Rows>
   DEVICE void visit(const Digits& digits, int boundary, Rows rows) const {
-    // Vectors along the last axis cannot serve its ragged end, nor an extension. Cells before
-    // `left`, and from `right` to `end`, are moved singly.
-    constexpr bool RAGGED = FASTEST == WIDTH && VECTOR > 1;
+    // Cells before `left`, and from `right` to `end`, are moved singly.
     int left = 0, right = 0, end = 0;
     if constexpr (RAGGED) {
       Index cells = this->cells(WIDTH), first = origin(WIDTH, digits);
@@ -203,7 +202,7 @@ struct Mover {
           int cell = take(i, patch.side[d].items) * (d == FASTEST ? VECTOR : 1);
           go<false>(place, d, cell, digits, boundary);
         }
-      if (RAGGED) i *= VECTOR;
+      if (FASTEST == WIDTH) i *= VECTOR;
       if (RAGGED && (i < left || (i >= right && i < end))) continue;
       go<EXTENDS && !RAGGED>(place, WIDTH, i, digits, boundary);
       rows(Constant<VECTOR>(), place, row, patch.row_lanes);

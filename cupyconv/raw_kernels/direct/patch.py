@@ -136,10 +136,12 @@ class Operand:
             size = size + (cells[d] - 1) * pitches[d] + (cells[d] - 1) // periods[d] * skews[d]
         return Layout(cells, periods, pitches, skews, rounded_up(size, UNIT))
 
-    def constants(self, layout: Layout) -> str:
+    def constants(self, layout: Layout, extends: bool = False) -> str:
         """The last arguments of `Mover`."""
         used = sum(self.used[d] << d for d in DIMENSIONS)
-        arguments = self.fastest, self.inner, self.vector_for(layout.cells), used, *layout.periods
+        vector = self.vector_for(layout.cells)
+        ragged = self.fastest == WIDTH and vector > 1 and (extends or self.sizes[WIDTH] % vector)
+        arguments = self.fastest, self.inner, vector, int(bool(ragged)), used, *layout.periods
         return ",".join(map(str, arguments))
 
     def parameters(

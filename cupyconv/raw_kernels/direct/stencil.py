@@ -27,7 +27,7 @@ from cupyconv.raw_kernels.direct.patch import (
 from cupyconv.raw_kernels.direct.search import Cuts, Many, balanced, kind_of, triples, up_to
 from cupyconv.raw_kernels.parameters import Constants
 
-MOST_INSTRUCTIONS = 2000  # in an unrolled step, which has to stay in the instruction cache
+MOST_INSTRUCTIONS = 1800  # in an unrolled step, which has to stay in the instruction cache
 MOST_SPAN = 1200  # cells of a window that the compiler has to consider
 LEAST_ACROSS = 8  # groups, for threads to lie across them
 TILES_KEPT = 4  # for each limit on registers
@@ -80,7 +80,7 @@ class Stencil(Method):
         cuts.window_loads, cuts.row_cells = rows * vectors, vectors * self.vector
         if self.c.order == Order.NDIMAGE_1D:
             return cuts.where(cuts.tile.prod(0) <= 8)
-        short = cuts.products * self.product_instructions <= MOST_INSTRUCTIONS
+        short = self.unrolled(cuts) <= MOST_INSTRUCTIONS
         cells = spans[:2].prod(0) * np.minimum(spans[2], 64)
         return cuts.where(short & (spans[2] <= MOST_SPAN) & (cells <= 4 * MOST_SPAN))
 
@@ -137,8 +137,8 @@ class Stencil(Method):
         return factor
 
     def unrolled(self, cuts: Cuts) -> Many:
-        # A last box with fewer taps has code of its own.
-        taps = cuts.box + cuts.taps % cuts.box
+        # In a correlation, a last box with fewer taps has code of its own.
+        taps = cuts.box + self.taps % cuts.box * (not self.c.weight_gradient)
         length: Many = cuts.products * self.product_instructions * (taps / cuts.box).prod(0)
         return length
 

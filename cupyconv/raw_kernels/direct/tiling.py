@@ -110,7 +110,7 @@ class Tiling(abc.ABC):
             "PERSISTS": cut.persists,
             "EXTENDED": c.extends,
             "FILLED": c.fill != 0,
-            "INPUT_PATCH": self.x.constants(x),
+            "INPUT_PATCH": self.x.constants(x, c.extends),
             "OUTPUT_PATCH": self.y.constants(y),
             "THREAD_BOUND": 128 * (512 // cut.registers),
         }
