@@ -18,6 +18,7 @@ from cupyconv.raw_kernels.direct.tiling import Tiling
 from cupyconv.raw_kernels.parameters import ceil_div
 
 LEAST_TAPS = 64
+SLOWDOWN = 1.35  # against a plain copy
 GROUP_BYTES, POSITIONS, THREADS = 128, 128, 256  # of a block
 
 
@@ -42,7 +43,7 @@ def channels_first(c: Correlation, card: Card) -> Copies | None:
     axes = tuple(a._replace(x_stride=i, y_stride=o) for a, i, o in zip(c.axes, *steps, strict=True))
     copied = replace(c, axes=axes, x=x.y, y=y.y, workspace_limit=c.workspace_limit - sum(scratch))
     launches = tuple(Relayout(copy.in_three_axes(), card).launch() for copy in (x, y))
-    seconds = 2 * (sum(scratch) / finish.MEMORY_BYTES_PER_SECOND + finish.LAUNCH_SECONDS)
+    seconds = 2 * (SLOWDOWN * sum(scratch) / finish.MEMORY_BYTES_PER_SECOND + finish.LAUNCH_SECONDS)
     return Copies(copied, launches, scratch, seconds)
 
 

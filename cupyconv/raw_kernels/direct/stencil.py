@@ -30,7 +30,7 @@ from cupyconv.raw_kernels.parameters import Constants
 MOST_INSTRUCTIONS = 1800  # in an unrolled step, which has to stay in the instruction cache
 MOST_SPAN = 1200  # cells of a window that the compiler has to consider
 LEAST_ACROSS = 8  # groups, for threads to lie across them
-TILES_KEPT = 4  # for each limit on registers
+TILES_KEPT = 6  # for each limit on registers
 # The terms that one chain of additions may have, if they all round the same way.
 FLOAT_CHAIN, DOUBLE_CHAIN, ROUGH_CHAIN = 81, 2048, 8192
 
