@@ -160,6 +160,7 @@ def _choose(call: tuple[Any, ...], /, **options: Any) -> Program:
 
 def forget() -> None:
     _choose.cache_clear()
+    direct.forget()
 
 
 def _fastest(program: DeviceProgram, first: Any, second: Any, bias: Any) -> DeviceProgram:

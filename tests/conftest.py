@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cupyconv as cc
-from cupyconv import planner, runtime
+from cupyconv import fft, planner, runtime
 from cupyconv.libraries import cudnn
 from cupyconv.raw_kernels import general
 
@@ -77,10 +77,23 @@ def pretend_card(device, monkeypatch):
 
 
 @pytest.fixture
-def tuned_device(device, pretend_card, monkeypatch):
+def only_engine(device, monkeypatch):
+    """Call it to leave "auto" one engine, whatever the size of the problem."""
+
+    def keep(kept):
+        for algo in planner.ENGINES.keys() - {kept}:
+            monkeypatch.setitem(planner.ENGINES, algo, lambda *args: [])
+        monkeypatch.setattr(fft, "LEAST_TAPS_FOR_AUTO", 0)
+        cc.clear_caches()
+
+    yield keep
+    cc.clear_caches()
+
+
+@pytest.fixture
+def tuned_device(device, only_engine, pretend_card, monkeypatch):
     """The device, where "auto" takes the direct engine's stencils and bands wherever they can."""
-    for algo in planner.ENGINES.keys() - {"direct"}:
-        monkeypatch.setitem(planner.ENGINES, algo, lambda *args: [])
+    only_engine("direct")
     plain = general.candidate
     monkeypatch.setattr(general, "candidate", lambda *args: plain(*args)._replace(seconds=1e9))
     pretend_card(multiprocessors=2)

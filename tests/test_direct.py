@@ -8,8 +8,8 @@ import pytest
 
 import cupyconv as cc
 from cupyconv import planner
-from cupyconv.raw_kernels import direct, finish, parameters
-from cupyconv.raw_kernels.direct import cost
+from cupyconv.raw_kernels import direct, parameters
+from cupyconv.raw_kernels.direct import relayout
 
 import host
 from support import (
@@ -97,8 +97,8 @@ def test_channels_last(device, method, case, dtype):
 
 
 def test_large_depthwise_filters_copy_channels_last_data(tuned_device, monkeypatch):
-    monkeypatch.setattr(finish, "MEMORY_BYTES_PER_SECOND", 1e20)
-    monkeypatch.setattr(cost, "SECTOR", 1e3)
+    copies = relayout.channels_first
+    monkeypatch.setattr(relayout, "channels_first", lambda *a: copies(*a)._replace(seconds=-1))
     case = (2, 36, 15, 21), (36, 1, 9, 9), {"padding": 3, "groups": 36}
     check(tuned_device, "relayout", case, BFLOAT16, channels_last_view, PASSES[2:])
 

@@ -196,6 +196,20 @@ def test_floats_keep_tiny_and_zero_taps(device):
     np.testing.assert_array_equal(result, [np.nan, np.nan, np.nan, 1e-20, 1e-20])
 
 
+@pytest.mark.parametrize(("data", "weights"), [("c8", "f8"), ("c16", "c16"), ("?", "f8")])
+def test_types_and_fill_on_the_stencil(tuned_device, data, weights):
+    arrays = operands((37, 40), (3, 4), (data, weights))
+    check(tuned_device, "correlate", arrays, mode="constant", cval=1 if data == "?" else 2 - 1j)
+
+
+@pytest.mark.parametrize(
+    ("data", "weights", "output"), [("f8", "f8", "f4"), ("u1", "f8", "f4"), ("c8", "c16", None)]
+)
+def test_types_on_gemm(device, only_engine, data, weights, output):
+    only_engine("gemm")
+    check(device, "correlate", operands((17, 20), (3, 4), (data, weights)), output)
+
+
 def test_an_empty_region_stays_exactly_zero(tuned_device):
     image = np.zeros((64, 64), "f4")
     image[30, 30] = 1e6

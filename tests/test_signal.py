@@ -98,6 +98,7 @@ def test_boundaries(device, boundary, shapes):
     ("dtype", "fillvalue"),
     [("i8", 2**62 + 1), ("i2", -1.7), ("c8", 1 - 2j), ("f4", [[3]]), ("f4", 1j), ("f4", [1, 2])],
 )
+@pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")  # SciPy's own
 def test_fill_values(device, dtype, fillvalue):
     check(device, "correlate2d", operands(SHAPES[4], (dtype, dtype)), "same", fillvalue=fillvalue)
 
@@ -143,6 +144,16 @@ def test_axes(device, first, second, axes):
 )
 def test_edge_cases(device, name, shapes, options):
     check(device, name, operands(shapes, ("c8", "c8")), **options)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "dtypes", "axes"),
+    [(((30, 40, 3), (5, 4, 1)), ("u1", "f2"), None), (((3, 5), (3, 90)), ("c8", "f4"), 1)],
+    ids=["colours", "pairs"],
+)
+def test_types_and_axes_on_fft(device, only_engine, shapes, dtypes, axes):
+    only_engine("fft")
+    check(device, "fftconvolve", operands(shapes, dtypes), "same", axes=axes)
 
 
 def test_even_filters_line_up(device):

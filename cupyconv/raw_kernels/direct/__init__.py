@@ -25,7 +25,7 @@ CORRELATE: tuple[type[Method], ...] = (StencilCorrelate, BandCorrelate)
 WEIGHT_GRADIENT: tuple[type[Method], ...] = (StencilWeightGradient, BandWeightGradient)
 
 MOST_WEIGHTS = 2**24  # of one filter; also bounds the steps that are compiled in
-MOST_THIN = 24  # with more channels and more filters than this, gemm is quicker
+MOST_THIN = 12  # more channels and more filters than this fill the tiles of gemm
 SHORTLIST = 8  # cuts of each method that are laid out exactly
 LEAST_ROUNDED, LEAST_ROUNDED_BATCH = 192, 8
 
@@ -51,6 +51,10 @@ def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
     return found
 
 
+def forget() -> None:
+    _typical_offer.cache_clear()
+
+
 def _is_worth_a_search(c: Correlation, plain: Candidate) -> bool:
     if c.unshared or len(c.axes) > 3 or plain.seconds < 2 * finish.LAUNCH_SECONDS:
         return False
@@ -68,7 +72,8 @@ def _tuned(c: Correlation, card: Card, count: int, scratch: int) -> list[Candida
     offers, typical = [], _typical(c) if count == 1 else None
     if typical and (like := _typical_offer(typical, card, methods)):
         method = type(like.method)(c, card, scratch)
-        offers = method.offers(method.shortlist(SHORTLIST // 2, like))
+        if method.traits() == like.method.traits():
+            offers = method.offers(method.shortlist(SHORTLIST // 2, like))
     offers = offers or _offers(c, card, methods, max(count, SHORTLIST), scratch)
     best = sorted(offers, key=lambda offer: offer.seconds)[:count]
     return [o.method.candidate(o.cut, o.layouts, o.seconds) for o in best]

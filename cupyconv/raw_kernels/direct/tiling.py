@@ -6,7 +6,7 @@ import abc
 import math
 import operator
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -48,6 +48,10 @@ class Tiling(abc.ABC):
     @abc.abstractmethod
     def hold(self) -> None:
         """Say how the patches of x and y are held."""
+
+    def traits(self) -> list[Any]:
+        """What a tile depends on, besides the types and the counts of channels and filters."""
+        return [self.lines, *((o.fastest, o.inner, o.vector) for o in (self.x, self.y))]
 
     def window_constants(self, tile: Sequence[int], box: Sequence[int]) -> Constants:
         names = ("DEPTH_LINE", "HEIGHT_LINE", "WIDTH_LINE")
