@@ -227,6 +227,8 @@ static void load_if(bool present, long long address, unsigned* to, unsigned long
 template <int BYTES>
 static void load_global(const void* from, unsigned* to) {
   load_if<BYTES>(true, size_t(from), to);
+  // Even a load whose value is dropped has to stay within what was written.
+  if (to[0] == ~0u && to[1] == ~0u) host::fail("a load from a guard, or from unwritten scratch");
 }
 template <int BYTES>
 static void store_if(bool present, long long address, const unsigned* from) {

@@ -118,10 +118,10 @@ class BandCorrelate(Band):
         return cuts.rows * self.format.planes * 2 * UNIT
 
     def _copy_bytes(self, cuts: Cuts) -> Any:
-        """What follows the bands."""
+        """What follows the bands. The main loop reads ahead from the end of a whole turn."""
         c = self.c
         dense = c.groups * c.filters * c.channels * c.taps * c.dtype.itemsize
-        return np.maximum(dense, (cuts.ahead + 1) * self._slide_bytes(cuts))
+        return np.maximum(dense, 2 * cuts.ahead * self._slide_bytes(cuts))
 
     def work(self, cuts: Cuts) -> cost.Work:
         steps: Many = cuts.steps * np.ceil(self.c.channels / cuts.channels)
