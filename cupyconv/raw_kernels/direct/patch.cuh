@@ -2,10 +2,10 @@
 //
 // The move follows the array's order, which the patch need not share: *columns* are the array's
 // fastest dimensions and *rows* the others. A thread keeps to one column, and finds the rows in a
-// table, so that a vector costs only a few instructions.
+// table, so that a vector costs only a few instructions. For a short vector even those are too
+// many. A thread then holds a few rows, and *walks* along them in steps that are compiled in.
 #pragma once
-#include "../output.cuh"
-#include "window.cuh"
+#include "rows.cuh"
 
 enum Dimension { SAMPLE, GROUP, CHANNEL, DEPTH, HEIGHT, WIDTH, DIMENSIONS };
 
@@ -13,27 +13,6 @@ enum Dimension { SAMPLE, GROUP, CHANNEL, DEPTH, HEIGHT, WIDTH, DIMENSIONS };
 struct Digits {
   int at[DIMENSIONS];
 };
-
-template <class T>
-using SmallBits = Either<sizeof(T) == 1, u8, Either<sizeof(T) == 2, u16, u32>>;
-
-template <class T>
-DEVICE T load_shared(int address) {
-  T value;
-  u32 words[4];
-  if constexpr (sizeof(T) >= 8) load_words<sizeof(T)>(address, words);
-  else words[0] = shared_at<SmallBits<T>>(address);
-  memcpy(&value, words, sizeof value);
-  return value;
-}
-
-template <class T>
-DEVICE void store_shared(int address, const T& value) {
-  u32 words[4] = {};
-  memcpy(words, &value, sizeof value);
-  if constexpr (sizeof(T) >= 8) store_words<sizeof(T)>(address, words);
-  else shared_at<SmallBits<T>>(address) = words[0];
-}
 
 // A divisor whose product with any dividend is below 2^31, which spares take() its correction.
 struct SmallDivisor {
@@ -64,22 +43,12 @@ struct Patch {
   SmallDivisor column_lanes;
 };
 
-struct alignas(16) Place {
-  i64 global;
-  int shared, present;
-};
-
-template <int N>
-struct Constant {
-  static constexpr int VALUE = N;
-};
-
 // T is an element of the array, and Held one of shared memory. Runs of VECTOR elements along
 // FASTEST are aligned, and the patch is contiguous along INNER. RAGGED says that vectors along the
-// last axis cannot serve its end, or its extension. USED has a bit for each dimension that is not
-// trivial.
+// last axis cannot serve its end, or its extension. WALKERS neighbouring threads walk along a row,
+// if any do. USED has a bit for each dimension that is not trivial.
 template <class T, class Held, bool EXTENDS, bool FILLS, int FASTEST, int INNER, int VECTOR,
-          bool RAGGED, int USED, int... PERIODS>
+          bool RAGGED, int WALKERS, int USED, int... PERIODS>
 struct Mover {
   using Cell = Held;
   static constexpr int CONTIGUOUS = INNER;
@@ -133,35 +102,18 @@ struct Mover {
   // Starts to fill the patch. wait_for_patches() ends that.
   DEVICE void load(const T* array, const Digits& digits, const Edges& edges) const {
     Held fill = FILLS ? convert<Held>(edges.fill<Either<FILLS, Value, Held>>()) : Held{};
-    visit(digits, edges.boundary, [&](auto cells, Place column, int row, int step) {
-      constexpr int N = decltype(cells)::VALUE, BATCH = copies(N) ? 4 : N * sizeof(T) == 16 ? 6 : 8;
-      column.global += i64(array) + chunk_offset(digits);
-#pragma unroll 1
-      for (; row + (BATCH - 1) * step < patch.rows; row += BATCH * step)
-        load_rows<N, BATCH, false>(column, row, step, fill);
-      if (row < patch.rows) load_rows<N, BATCH - 1, true>(column, row, step, fill);
-    });
+    visit<true>(array, digits, edges.boundary,
+                [&](auto rows, auto columns) { rows.template load<FILLS>(columns, fill); });
   }
 
   // Writes the sums that the patch holds, their bias included. Only BLENDS applies the scalars.
   DEVICE void store(T* array, const Digits& digits, const Scalars& scalars) const {
-    visit(digits, CONSTANT, [&](auto cells, Place column, int row, int step) {
-      constexpr int N = decltype(cells)::VALUE;
-      column.global += i64(array) + chunk_offset(digits);
-      if (!column.present) return;
-#pragma unroll 1
-      for (; row + 3 * step < patch.rows; row += 4 * step)
-        store_rows<N, 4>(column, row, step, scalars);
-#pragma unroll 1
-      for (; row < patch.rows; row += step) store_rows<N, 1>(column, row, step, scalars);
-    });
+    visit<false>(array, digits, CONSTANT,
+                 [&](auto rows, auto columns) { rows.store(columns, scalars); });
   }
 
  private:
-  DEVICE static constexpr bool copies(int cells) {
-    bool contiguous = cells == 1 || FASTEST == INNER;
-    return ARCH >= 80 && same<T, Held> && contiguous && cells * sizeof(T) >= 4;
-  }
+  static constexpr int STEPS = 4;  // of a walk, at a time
 
   DEVICE i64 chunk_offset(const Digits& digits) const {
     return uses(CHANNEL) && !is_column(CHANNEL)
@@ -179,9 +131,14 @@ struct Mover {
     place.shared += offset(d, i);
   }
 
-  // Calls `rows(cells, column, first row, step between rows)` for this thread's columns.
-  template <class Rows>
-  DEVICE void visit(const Digits& digits, int boundary, Rows rows) const {
+  template <int N, bool WALKS>
+  DEVICE Rows<T, Held, N, FASTEST == INNER, WALKS> rows_from(int first, int step) const {
+    return {base + int(patch.table), int(patch.rows), first, step, int(patch.side[FASTEST].pitch)};
+  }
+
+  // Calls `move(rows, columns)` for this thread's share of the patch; see Rows.
+  template <bool LOADS, class Move>
+  DEVICE void visit(const T* array, const Digits& digits, int boundary, Move move) const {
     // Cells before `left`, and from `right` to `end`, are moved singly.
     int left = 0, right = 0, end = 0;
     if constexpr (RAGGED) {
@@ -191,107 +148,59 @@ struct Mover {
       right = inside & -VECTOR, end = EXTENDS ? int(cells) : (inside + VECTOR - 1) & -VECTOR;
     }
 
-    int row = threadIdx.x, column = take(row, patch.column_lanes);
+    auto is_single = [&](int i) { return RAGGED && (i < left || (i >= right && i < end)); };
+    Place start = {i64(array) + chunk_offset(digits), 0, true};
+    auto down = [&](auto rows, Place column) {
+      const Strip itself[] = {{{0, 0, true}, true}};
+      if (LOADS || column.present) move(rows, [&](auto batch) { batch(column, itself); });
+    };
+
+    int row = threadIdx.x, first = take(row, patch.column_lanes), lanes = patch.column_lanes.value;
+    if constexpr (WALKERS == 0) {
 #pragma unroll 1
-    for (; column < patch.columns && row < patch.row_lanes; column += patch.column_lanes.value) {
-      Place place = {0, 0, true};
-      int i = column;
+      for (int column = first; column < patch.columns && row < patch.row_lanes; column += lanes) {
+        Place place = start;
+        int i = column;
 #pragma unroll
-      for (int d = CHANNEL; d >= GROUP; --d)
-        if (uses(d) && is_column(d)) {
-          int cell = take(i, patch.side[d].items) * (d == FASTEST ? VECTOR : 1);
-          go<false>(place, d, cell, digits, boundary);
+        for (int d = CHANNEL; d >= GROUP; --d)
+          if (uses(d) && is_column(d)) {
+            int cell = take(i, patch.side[d].items) * (d == FASTEST ? VECTOR : 1);
+            go<false>(place, d, cell, digits, boundary);
+          }
+        if (FASTEST == WIDTH) i *= VECTOR;
+        if (is_single(i)) continue;
+        go<EXTENDS && !RAGGED>(place, WIDTH, i, digits, boundary);
+        down(rows_from<VECTOR, false>(row, patch.row_lanes), place);
+      }
+    } else if (row < patch.row_lanes) {
+      constexpr int APART = WALKERS * VECTOR;
+      Index origin = this->origin(WIDTH, digits), size = patch.side[WIDTH].size;
+      int last = LOADS ? cells(WIDTH) : smaller<Index>(cells(WIDTH), size - origin);
+      first = (u32(first) / WALKERS * WALKERS * STEPS + u32(first) % WALKERS) * VECTOR;
+      move(rows_from<VECTOR, true>(row, patch.row_lanes), [&](auto batch) {
+#pragma unroll 1
+        for (int i = first; i < last; i += lanes * STEPS * VECTOR) {
+          Place column = {start.global + i64(origin + i) * i64(sizeof(T)), offset(WIDTH, i), true};
+          Strip strips[STEPS];
+#pragma unroll
+          for (int k = 0; k < STEPS; ++k) {
+            int cell = i + k * APART;
+            Place place = {k * APART * int(sizeof(T)), offset(WIDTH, cell) - column.shared,
+                           !LOADS || EXTENDS || within(origin + cell, size)};
+            strips[k] = {place, (k == 0 || cell < last) && !is_single(cell)};
+          }
+          batch(column, strips);
         }
-      if (FASTEST == WIDTH) i *= VECTOR;
-      if (RAGGED && (i < left || (i >= right && i < end))) continue;
-      go<EXTENDS && !RAGGED>(place, WIDTH, i, digits, boundary);
-      rows(Constant<VECTOR>(), place, row, patch.row_lanes);
+      });
     }
 
     if constexpr (RAGGED)
 #pragma unroll 1
       for (int i = threadIdx.x % 8; i < left + end - right; i += 8) {
-        Place place = {0, 0, true};
+        Place place = start;
         go<EXTENDS>(place, WIDTH, i < left ? i : i - left + right, digits, boundary);
-        rows(Constant<1>(), place, threadIdx.x / 8, threads / 8);
+        down(rows_from<1, false>(threadIdx.x / 8, threads / 8), place);
       }
-  }
-
-  DEVICE Place place_of(Place column, int row) const {
-    Place place = load_shared<Place>(base + patch.table + row * sizeof(Place));
-    return {place.global + column.global, place.shared + column.shared,
-            place.present & column.present};
-  }
-
-  template <int N>
-  DEVICE void put(int shared, const Pack<Held, N>& cells) const {
-    if constexpr (FASTEST == INNER) store_shared(shared, cells);
-    else
-#pragma unroll
-      for (int i = 0; i < N; ++i) store_shared(shared + offset(FASTEST, i), cells.at[i]);
-  }
-
-  template <int N>
-  DEVICE Pack<Held, N> get(int shared) const {
-    Pack<Held, N> cells;
-    if constexpr (FASTEST == INNER) cells = load_shared<Pack<Held, N>>(shared);
-    else
-#pragma unroll
-      for (int i = 0; i < N; ++i) cells.at[i] = load_shared<Held>(shared + offset(FASTEST, i));
-    return cells;
-  }
-
-  // All the loads of a batch are in flight together. With TAIL, only its first row is certain.
-  template <int N, int BATCH, bool TAIL>
-  DEVICE void load_rows(Place column, int row, int step, Held fill) const {
-    Place places[BATCH];
-    Pack<T, N> elements[BATCH];
-#pragma unroll
-    for (int b = 0; b < BATCH; ++b) {
-      bool exists = !TAIL || b == 0 || row + b * step < patch.rows;
-      places[b] = place_of(column, exists ? row + b * step : row);
-      if (!copies(N))
-        elements[b] = ::load((const Pack<T, N>*)places[b].global, exists && places[b].present);
-    }
-#pragma unroll
-    for (int b = 0; b < BATCH; ++b) {
-      if (TAIL && b > 0 && row + b * step >= patch.rows) break;
-      const Place& place = places[b];
-      Pack<Held, N> cells;
-#pragma unroll
-      for (int i = 0; i < N; ++i)
-        cells.at[i] =
-            copies(N) || (FILLS && !place.present) ? fill : convert<Held>(elements[b].at[i]);
-      if constexpr (copies(N))
-        if (!FILLS || place.present) {
-          copy_async<N * sizeof(T)>(place.shared, (const T*)place.global, place.present);
-          continue;
-        }
-      put(place.shared, cells);
-    }
-  }
-
-  template <int N, int BATCH>
-  DEVICE void store_rows(Place column, int row, int step, const Scalars& scalars) const {
-    Place places[BATCH];
-    Pack<Held, N> sums[BATCH];
-#pragma unroll
-    for (int b = 0; b < BATCH; ++b) places[b] = place_of(column, row + b * step);
-#pragma unroll
-    for (int b = 0; b < BATCH; ++b) sums[b] = get<N>(places[b].shared);
-#pragma unroll
-    for (int b = 0; b < BATCH; ++b) {
-      Pack<T, N> elements = {};
-      if (BLENDS && keeps_old(scalars) && places[b].present)
-        elements = *(const Pack<T, N>*)places[b].global;
-#pragma unroll
-      for (int i = 0; i < N; ++i)
-        if constexpr (BLENDS) elements.at[i] = blend<true>(sums[b].at[i], elements.at[i], scalars);
-        else elements.at[i] = sums[b].at[i];
-      u32 words[4] = {};
-      memcpy(words, &elements, sizeof elements);
-      store_if<sizeof elements>(places[b].present, places[b].global, words);
-    }
   }
 };
 

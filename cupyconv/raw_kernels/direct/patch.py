@@ -17,6 +17,8 @@ SAMPLE, GROUP, CHANNEL, DEPTH, HEIGHT, WIDTH = DIMENSIONS = range(6)
 UNIT = 16  # bytes: the widest access, and a row of the table
 SECTOR = 32  # bytes that L2 moves at once
 BANKS = 8  # units that shared memory serves at once
+WALKERS, LEAST_WALK = 16, 24  # threads that walk along a row together, and vectors that repay it
+HELD = STEPS = 4  # the rows that a walk holds, and the steps that it takes at a time
 
 
 def small_divisor(value: int) -> list[int]:
@@ -62,6 +64,7 @@ class Operand:
         if self.fastest == WIDTH and cell.itemsize >= 4 and self.vector < widest:
             self.vector = 1
 
+        self.is_short = self.vector < widest
         self.contiguous = self.inner == self.fastest or self.vector == 1
         self.plain = self.contiguous and cell == self.view.dtype
         self.copies = self.plain and self.vector * cell.itemsize >= 4  # with no stop in registers
@@ -140,8 +143,10 @@ class Operand:
         """The last arguments of `Mover`."""
         used = sum(self.used[d] << d for d in DIMENSIONS)
         vector = self.vector_for(layout.cells)
-        ragged = self.fastest == WIDTH and vector > 1 and (extends or self.sizes[WIDTH] % vector)
-        arguments = self.fastest, self.inner, vector, int(bool(ragged)), used, *layout.periods
+        walkers = WALKERS * self._walks(layout)
+        in_runs = self.fastest == WIDTH and (vector > 1 or walkers > 0)
+        ragged = int(in_runs and (extends or self.sizes[WIDTH] % vector > 0))
+        arguments = self.fastest, self.inner, vector, ragged, walkers, used, *layout.periods
         return ",".join(map(str, arguments))
 
     def parameters(
@@ -155,9 +160,25 @@ class Operand:
             params += [*small_divisor(items[d]), firsts[d], steps[d], self.sizes[d]]
             params += [self.strides[d] * itemsize, layout.pitches[d], layout.skews[d]]
         rows, columns = self.rows(items), math.prod([items[d] for d in self.column_dimensions])
-        lanes = _column_lanes(rows, columns, threads)
+        lanes = (_walking_lanes if self._walks(layout) else _column_lanes)(rows, columns, threads)
         params += [self.view.offset * itemsize, *places, rows, columns, threads // lanes]
         return [*params, *small_divisor(lanes)]
+
+    def _walks(self, layout: Layout) -> bool:
+        dense = self.fastest == WIDTH and self.strides[WIDTH] == 1
+        return dense and self.is_short and layout.cells[WIDTH] >= LEAST_WALK * self.vector
+
+
+def _walking_lanes(rows: int, columns: int, threads: int) -> int:
+    """How many threads share a row: whole teams of walkers, in whatever way finishes soonest."""
+
+    def turns(teams: int) -> int:
+        down = ceil_div(rows, threads // WALKERS // teams)
+        steps = min(ceil_div(columns, WALKERS), STEPS * ceil_div(columns, teams * WALKERS * STEPS))
+        each: int = steps * (down + ceil_div(down, HELD)) + 2 * down
+        return each
+
+    return WALKERS * min(range(1, threads // WALKERS + 1), key=turns)
 
 
 def _column_lanes(rows: int, columns: int, threads: int) -> int:

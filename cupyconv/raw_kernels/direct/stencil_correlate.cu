@@ -78,6 +78,11 @@ DEVICE void add_box(TileSums& sums, const Block& block, int window, int weights,
   sums.end_step();
 }
 
+template <int N>
+struct Constant {
+  static constexpr int VALUE = N;
+};
+
 // Calls `then` with the number of taps that a box has along an axis: the last may have fewer.
 template <class Line, class Then>
 DEVICE void with_size(int box, Then then) {
