@@ -111,6 +111,28 @@ def test_reversed_and_unaligned_views(device, method):
     check(device, method, "depthwise", place=place, passes=PASSES[::2])
 
 
+@pytest.mark.parametrize(
+    ("width", "dtype", "boundary"),
+    [(151, "f4", "constant"), (150, "f2", "wrap"), (77, "f2", "constant")],
+)
+def test_rows_that_are_not_whole_vectors(device, method, width, dtype, boundary):
+    options = {"padding": 2, "groups": 2, "boundary": boundary}
+    check(device, method, ((1, 4, 11, width), (2, 2, 3, 5), options), dtype, passes=PASSES[::2])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"stride": (2, 1, 1, 1), "dilation": (3, 1, 1, 1)},
+        {"padding": ((0, 4), (1, 1), (1, 1), (1, 1)), "boundary": "edge", "flip": True},
+    ],
+    ids=["plain", "padded"],
+)
+def test_a_fourth_axis_becomes_batch_and_channels(device, method, options):
+    case = (1, 2, 9, 4, 6, 16), (4, 1, 3, 2, 3, 3), {"groups": 2, **options}
+    check(device, method, case, passes=PASSES[:1])
+
+
 def test_wide_indices(device, method, monkeypatch):
     monkeypatch.setattr(parameters, "NARROW_LIMIT", 0)
     check(device, method, "mirrored", passes=PASSES[::2])

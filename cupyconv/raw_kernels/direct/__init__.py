@@ -14,7 +14,7 @@ from dataclasses import replace
 from cupyconv.candidate import SCRATCH, Candidate, Card
 from cupyconv.lowering import Axis, Correlation, View
 from cupyconv.raw_kernels import finish, general
-from cupyconv.raw_kernels.direct import relayout
+from cupyconv.raw_kernels.direct import fourth_axis, relayout
 from cupyconv.raw_kernels.direct.band_correlate import BandCorrelate
 from cupyconv.raw_kernels.direct.band_weight_gradient import BandWeightGradient
 from cupyconv.raw_kernels.direct.method import Method, Offer
@@ -34,19 +34,22 @@ def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
     found = [general.candidate(c, card)]
     if not _is_worth_a_search(c, found[0]):
         return found
-    c = c.in_three_axes()
-    found += _tuned(c, card, count, SCRATCH)
-    if copies := relayout.channels_first(c, card):
-        after = _tuned(copies.correlation, card, count, SCRATCH + len(copies.scratch))
+    if len(c.axes) > 3:
+        detour = fourth_axis.as_channels(c, card)
+    else:
+        c = c.in_three_axes()
+        found += _tuned(c, card, count, SCRATCH)
+        detour = relayout.channels_first(c, card)
+    if detour:
         found += [
             Candidate(
                 rest.algo,
-                f"copies to channels-first; {rest.method}",
-                copies.seconds + rest.seconds,
-                copies.launches + rest.launches,
-                copies.scratch + rest.scratch,
+                f"{detour.method}; {rest.method}",
+                detour.seconds + rest.seconds,
+                detour.launches + rest.launches,
+                detour.scratch + rest.scratch,
             )
-            for rest in after
+            for rest in _tuned(detour.correlation, card, count, SCRATCH + len(detour.scratch))
         ]
     return found
 
@@ -56,7 +59,7 @@ def forget() -> None:
 
 
 def _is_worth_a_search(c: Correlation, plain: Candidate) -> bool:
-    if c.unshared or len(c.axes) > 3 or plain.seconds < 2 * finish.LAUNCH_SECONDS:
+    if c.unshared or plain.seconds < 2 * finish.LAUNCH_SECONDS:
         return False
     steps = [max(a.stride, a.up, a.taps * a.dilation) for a in c.axes]
     if max(c.channels * c.taps, *steps) > MOST_WEIGHTS:

@@ -7,14 +7,13 @@ each sector that it loads. Copying both operands to channels-first costs less th
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from cupyconv.arrays import dense_steps
 from cupyconv.candidate import SCRATCH, Card, Launch
 from cupyconv.lowering import Axis, Correlation, View, merge_pointwise, no_bias
 from cupyconv.raw_kernels import finish
 from cupyconv.raw_kernels.direct.search import Cuts
-from cupyconv.raw_kernels.direct.tiling import Tiling
+from cupyconv.raw_kernels.direct.tiling import Detour, Tiling
 from cupyconv.raw_kernels.parameters import ceil_div
 
 LEAST_TAPS = 64
@@ -22,14 +21,7 @@ SLOWDOWN = 1.35  # against a plain copy
 GROUP_BYTES, POSITIONS, THREADS = 128, 128, 256  # of a block
 
 
-class Copies(NamedTuple):
-    correlation: Correlation  # on the copies
-    launches: tuple[Launch, ...]
-    scratch: tuple[int, ...]
-    seconds: float
-
-
-def channels_first(c: Correlation, card: Card) -> Copies | None:
+def channels_first(c: Correlation, card: Card) -> Detour | None:
     """None unless `c` is such a gradient, and the copies fit."""
     depthwise = c.channels == c.filters == 1 and c.x.group == c.y.group == 1 < c.groups
     if not (c.weight_gradient and depthwise and c.taps >= LEAST_TAPS):
@@ -44,7 +36,7 @@ def channels_first(c: Correlation, card: Card) -> Copies | None:
     copied = replace(c, axes=axes, x=x.y, y=y.y, workspace_limit=c.workspace_limit - sum(scratch))
     launches = tuple(Relayout(copy.in_three_axes(), card).launch() for copy in (x, y))
     seconds = 2 * (SLOWDOWN * sum(scratch) / finish.MEMORY_BYTES_PER_SECOND + finish.LAUNCH_SECONDS)
-    return Copies(copied, launches, scratch, seconds)
+    return Detour("copies to channels-first", copied, launches, scratch, seconds)
 
 
 def _copy(c: Correlation, view: View, axes: list[tuple[int, int]], array: int) -> Correlation:

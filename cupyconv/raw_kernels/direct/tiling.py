@@ -6,7 +6,7 @@ import abc
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,16 @@ from cupyconv.raw_kernels.direct.cost import RESERVED_SHARED
 from cupyconv.raw_kernels.direct.patch import DEPTH, UNIT, WIDTH, Layout, Operand, small_divisor
 from cupyconv.raw_kernels.direct.search import Cuts, rounded_up
 from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
+
+
+class Detour(NamedTuple):
+    """Another problem with the same result, and the copies that have to come before it."""
+
+    method: str
+    correlation: Correlation
+    launches: tuple[Launch, ...]
+    scratch: tuple[int, ...]
+    seconds: float
 
 
 class Tiling(abc.ABC):
