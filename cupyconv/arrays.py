@@ -28,6 +28,17 @@ class Array(NamedTuple):
         shape = tuple([self.shape[axis] for axis in order])
         return Array(shape, tuple([self.strides[axis] for axis in order]), *self[2:])
 
+    def split(self, shape: Shape) -> Array:
+        """The view of this shape, which may only split axes, and add or drop those of size one."""
+        axes = [axis for axis in zip(self.shape, self.strides, strict=True) if axis[0] > 1]
+        strides, left, stride = [], 1, self.dtype.itemsize
+        for size in reversed(shape):
+            if left == 1 < size:
+                left, stride = axes.pop()
+            strides.append(stride)
+            left, stride = left // size, stride * size
+        return Array(shape, tuple(reversed(strides)), *self[2:])
+
     @property
     def steps(self) -> Shape:
         """The strides in elements."""

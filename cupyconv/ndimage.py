@@ -21,7 +21,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from cupyconv import options, runtime
 from cupyconv.arrays import Shape
 from cupyconv.options import OWN_KERNELS, Order, Recipe
-from cupyconv.planner import execute
+from cupyconv.planner import Recast
 
 __all__ = ["convolve", "convolve1d", "correlate", "correlate1d"]
 
@@ -114,14 +114,12 @@ def _run(input: Any, weights: Any, output: Any, request: tuple[Any, ...]) -> Any
         form = _form(arrays, *request)
     except TypeError:  # lists cannot key the cache; any other TypeError comes again
         form = None
-    order, x_shape, w_shape, settings = form or _form(arrays, *options.freeze(request))
+    order, conv = form or _form(arrays, *options.freeze(request))
     if 0 in shape:
         return np.empty_like(input, dtype) if out is None else output
 
-    w = (weights.transpose(order) if order else weights).reshape(w_shape)
-    settings = settings.copy() if out is None else dict(settings, out=out.reshape(x_shape))
-    y = execute("conv", input.reshape(x_shape), w, None, None, settings)
-    return y.reshape(shape) if out is None else output
+    y = conv(input, weights.transpose(order) if order else weights, out)
+    return y if out is None else output
 
 
 def _output_type(data: np.dtype[Any], weights: np.dtype[Any], output: Any, out: Any) -> Any:
@@ -136,8 +134,8 @@ def _output_type(data: np.dtype[Any], weights: np.dtype[Any], output: Any, out: 
 
 
 @functools.lru_cache(maxsize=512, typed=True)
-def _form(arrays: tuple[Any, ...], *fields: Any) -> tuple[Shape, Shape, Shape, dict[str, Any]]:
-    """How to transpose the weights, if at all; the shapes of x and w; and `conv`'s options."""
+def _form(arrays: tuple[Any, ...], *fields: Any) -> tuple[Shape, Recast]:
+    """How to transpose the weights, if at all, and the call to make."""
     shape, data, taps, weights, result = arrays
     request = _Request(*options.freeze(fields))
     axes = _axes(len(shape), request)
@@ -166,12 +164,8 @@ def _form(arrays: tuple[Any, ...], *fields: Any) -> tuple[Shape, Shape, Shape, d
         "flip": request.flips,
         "algo": _recipe(data, weights, result, request),
     }
-    return (
-        () if axes == tuple(sorted(axes)) else order,
-        (1, 1, *(shape or [1])),
-        (1, 1, *sizes),
-        settings,
-    )
+    conv = Recast((1, 1, *(shape or [1])), (1, 1, *sizes), shape, settings)
+    return () if axes == tuple(sorted(axes)) else order, conv
 
 
 def _axes(rank: int, request: _Request) -> tuple[int, ...]:

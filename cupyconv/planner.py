@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from cupyconv import cudnn_engine, fft, runtime
-from cupyconv.arrays import Array
+from cupyconv.arrays import Array, Shape
 from cupyconv.candidate import Call, Candidate, Card, UnsupportedError
 from cupyconv.lowering import Correlation, lower
 from cupyconv.options import freeze
@@ -158,8 +158,46 @@ def _choose(call: tuple[Any, ...], /, **options: Any) -> Program:
     return DeviceProgram(problem, candidates(problem, runtime.card(first.device))[0])
 
 
+@dataclass(frozen=True, eq=False)
+class Recast:
+    """A `conv` on arrays of other shapes, which differ only as `Array.split` allows.
+
+    Kernels take mere addresses, so a warm call makes no views. Keep the object: it keys the cache.
+    """
+
+    x_shape: Shape
+    w_shape: Shape
+    shape: Shape  # of the result, as the caller sees it
+    options: dict[str, Any]
+
+    def __call__(self, x: Any, w: Any, out: Any = None) -> Any:
+        """`out` needs a result of one sample and one channel."""
+        if type(x) is type(w) is runtime.device_array:
+            signature = runtime.signature
+            given = None if out is None else signature(out)
+            program = _choose_recast(self, signature(x), signature(w), given)
+            if out is None or not program.endangered((x, w), out):
+                return program.run(x, w, None, out, 1, 0)
+        options = dict(self.options, out=None if out is None else out.reshape(self.y_shape))
+        y = execute("conv", x.reshape(self.x_shape), w.reshape(self.w_shape), None, None, options)
+        return y.reshape(self.shape)
+
+    @property
+    def y_shape(self) -> Shape:
+        return (1, 1, *(self.shape or [1]))
+
+
+@functools.lru_cache(maxsize=512)
+def _choose_recast(recast: Recast, *arrays: Any) -> DeviceProgram:
+    shapes = recast.x_shape, recast.w_shape, recast.y_shape
+    x, w, out = (a and Array(*a).split(shape) for a, shape in zip(arrays, shapes, strict=True))
+    program = _choose(("conv", None, False, x, w, None, out), **recast.options)
+    return DeviceProgram(program.problem, program.candidate, recast.shape)
+
+
 def forget() -> None:
     _choose.cache_clear()
+    _choose_recast.cache_clear()
     direct.forget()
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cupyconv import options, pool_reference, reference, runtime
+from cupyconv.arrays import Shape
 from cupyconv.candidate import RESULT, Call, Candidate, Launch
 from cupyconv.lowering import sum_type
 from cupyconv.pool_problem import PoolProblem
@@ -46,8 +47,11 @@ class HostProgram:
 class DeviceProgram:
     """Works out all that it can once, so that a warm call only allocates and launches."""
 
-    def __init__(self, problem: AnyProblem, candidate: Candidate) -> None:
-        result = problem.result
+    def __init__(
+        self, problem: AnyProblem, candidate: Candidate, shape: Shape | None = None
+    ) -> None:
+        """A new result is given `shape`, if there is one; see `Array.split`."""
+        result = problem.result if shape is None else problem.result.split(shape)
         assert result.device is not None
         self.problem, self.candidate, self.device = problem, candidate, result.device
         size = math.prod(result.shape) * result.dtype.itemsize

@@ -19,7 +19,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from cupyconv import options, runtime
 from cupyconv.arrays import Shape, result_type
 from cupyconv.options import OWN_KERNELS, Recipe
-from cupyconv.planner import Plan, execute
+from cupyconv.planner import Plan, Recast
 
 __all__ = [
     "choose_conv_method",
@@ -92,7 +92,8 @@ def choose_conv_method(in1: Any, in2: Any, mode: str = "full", measure: bool = F
         times = {method: runtime.seconds(call) for method, call in calls.items()}
         return min(times, key=times.__getitem__), times
     form = _form(in1.shape, in2.shape, in1.dtype, in2.dtype, _Request(mode, "auto"))
-    plan = Plan("conv", *form.operands(in1, in2), None, None, dict(form.options), tune=False)
+    x, w = form.reshaped(*form.operands(in1, in2))
+    plan = Plan("conv", x, w, None, None, dict(form.conv.options), tune=False)
     return "fft" if plan.algo == "fft" else "direct"
 
 
@@ -114,30 +115,30 @@ class _Form(NamedTuple):
     x_index: tuple[Any, ...]
     w_index: tuple[Any, ...]
     order: Shape | None  # puts the axes that become groups and filters first, if there are any
-    x_shape: Shape
-    w_shape: Shape
-    shape: Shape  # of the result, in that order
+    conv: Recast  # its result is in that order; it has no options if that is all zeros
     dtype: np.dtype[Any]
-    options: dict[str, Any]  # none if the result is all zeros
 
     def operands(self, in1: Any, in2: Any) -> tuple[Any, Any]:
         x, w = (in2, in1) if self.swapped else (in1, in2)
         x, w = x[self.x_index] if self.x_index else x, w[self.w_index] if self.w_index else w
         if self.order:
-            x, w = x.transpose(self.order), w.transpose(self.order)
-        return (x.conj() if self.conjugates_x else x).reshape(self.x_shape), w.reshape(self.w_shape)
+            x, w = self.reshaped(x.transpose(self.order), w.transpose(self.order))
+        return x.conj() if self.conjugates_x else x, w
+
+    def reshaped(self, x: Any, w: Any) -> tuple[Any, Any]:
+        return x.reshape(self.conv.x_shape), w.reshape(self.conv.w_shape)
 
 
 def _run(in1: Any, in2: Any, request: _Request) -> Any:
     in1, in2 = runtime.adopt_together(in1, in2)
     form = _form(in1.shape, in2.shape, in1.dtype, in2.dtype, request)
-    if not form.options:
-        return np.zeros_like(in1, form.dtype, shape=form.shape)
-    x, w = form.operands(in1, in2)
-    y = execute("conv", x, w, None, None, dict(form.options)).reshape(form.shape)
+    conv = form.conv
+    if not conv.options:
+        return np.zeros_like(in1, form.dtype, shape=conv.shape)
+    y = conv(*form.operands(in1, in2))
     if form.order:
         return y.transpose(np.argsort(form.order).tolist())
-    return y if form.shape else y[()]
+    return y if conv.shape else y[()]
 
 
 def _run_2d(in1: Any, in2: Any, correlates: bool, mode: str, boundary: str, fillvalue: Any) -> Any:
@@ -158,7 +159,7 @@ def _form(
         dtype = result_type([_floating(dtype1), _floating(dtype2)])
     if 0 in first + second:
         shape, dtype = ((0,), np.dtype(float)) if request.family == "fft" else (shape, dtype)
-        return _Form(False, False, (), (), None, (), (), shape, dtype, {})
+        return _Form(False, False, (), (), None, Recast((), (), shape, {}), dtype)
 
     boundary = BOUNDARIES[request.boundary]
     fill = _fill_value(request.fill, dtype) if boundary == "constant" else 0
@@ -197,23 +198,29 @@ def _form(
         fill,
         conjugate=conjugates and not swapped,
     )
-    return _Form(
-        swapped,
-        conjugates and swapped,
-        _index(x_cuts, inputs, request.correlates and swapped),
-        _index(w_cuts, taps, request.correlates and not swapped),
-        order if groups or filters else None,
+    # Reversing the filter and flipping it cancel, except along axes that become filters.
+    reverses_w = request.correlates and not swapped
+    flips = bool(filters) or not reverses_w
+    conv = Recast(
         (1, group_count, *([len(x_cuts[a]) for a in spatial] or [1])),
         (math.prod(shape[a] for a in groups + filters), 1, *([taps[a] for a in spatial] or [1])),
         tuple(shape[a] for a in order),
-        dtype,
         {
             "padding": tuple(padding) or 0,
             "boundary": boundary,
             "groups": group_count,
-            "flip": True,
+            "flip": flips,
             "algo": recipe,
         },
+    )
+    return _Form(
+        swapped,
+        conjugates and swapped,
+        _index(x_cuts, inputs, request.correlates and swapped),
+        _index(w_cuts, taps, reverses_w and flips),
+        order if groups or filters else None,
+        conv,
+        dtype,
     )
 
 

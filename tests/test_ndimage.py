@@ -124,6 +124,12 @@ def test_weights_follow_the_order_of_axes(device):
     assert_close(device.get(result), scipy.ndimage.correlate(x, w.T, origin=(-1, 1), axes=(0, 2)))
 
 
+@pytest.mark.parametrize("shape", [(6, 7), (1, 6, 1, 7, 1), (1, 1)], ids=str)
+def test_results_are_contiguous(device, shape):
+    x, w = map(device.put, operands(shape, (2,) * len(shape)))
+    assert ndimage.convolve(x.T, w).flags.c_contiguous
+
+
 def test_output_arrays(device):
     a = device.put(np.ones(300, "f4"))
     assert ndimage.convolve(a, [2], output=a) is a
@@ -200,6 +206,12 @@ def test_floats_keep_tiny_and_zero_taps(device):
 def test_types_and_fill_on_the_stencil(tuned_device, data, weights):
     arrays = operands((37, 40), (3, 4), (data, weights))
     check(tuned_device, "correlate", arrays, mode="constant", cval=1 if data == "?" else 2 - 1j)
+
+
+@pytest.mark.parametrize(("data", "mode"), [("f4", "mirror"), ("?", "constant"), ("i2", "wrap")])
+def test_four_axes_on_the_stencil(tuned_device, data, mode):
+    arrays = operands((3, 4, 5, 27), (5, 2, 3, 3), (data, "f8"))
+    check(tuned_device, "correlate", arrays, "f4" if data == "?" else None, mode, 0, (1, 0, 0, -1))
 
 
 @pytest.mark.parametrize(
