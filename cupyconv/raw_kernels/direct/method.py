@@ -94,14 +94,14 @@ class Method(Tiling):
 
     def offers(self, cuts: Cuts) -> list[Offer]:
         """Lay out these cuts, which takes a while, and time them again by their true figures."""
-        singles = [cuts.one(i) for i in range(len(cuts))]
+        singles = cuts.singles()
         arranged = [self.arrange(cut) for cut in singles]
         layouts = [layouts for layouts, _ in arranged]
         cuts.shared = np.array(list(map(self.shared_bytes, singles, layouts)), float)
         cuts.conflicts = np.array([conflicts for _, conflicts in arranged])
         cuts.place = np.arange(len(cuts))
         cuts = self._timed(cuts)
-        timed = [(seconds, cuts.one(i)) for i, seconds in enumerate(cuts.seconds.tolist())]
+        timed = zip(cuts.seconds.tolist(), cuts.singles(), strict=True)
         return [Offer(s, self, c, layouts[c.place], self.tried.at([c.number])) for s, c in timed]
 
     def _timed(self, cuts: Cuts) -> Cuts:

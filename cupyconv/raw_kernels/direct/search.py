@@ -55,14 +55,11 @@ class Cuts:
         kinds = kind[order]
         return self.at(order[np.arange(len(order)) - np.searchsorted(kinds, kinds) < count])
 
-    def one(self, index: int) -> Cuts:
-        """A single cut, in Python's own integers."""
-        return Cuts(
-            **{
-                n: np.minimum(c[..., index], 2**62).astype(int).tolist()
-                for n, c in self.__dict__.items()
-            }
-        )
+    def singles(self) -> list[Cuts]:
+        """Each cut by itself, in Python's own integers."""
+        names = self.__dict__
+        columns = [np.minimum(c.T, 2**62).astype(int).tolist() for c in names.values()]
+        return [Cuts(**dict(zip(names, row, strict=True))) for row in zip(*columns, strict=True)]
 
 
 def triples(*choices: Iterable[int]) -> list[tuple[int, ...]]:
