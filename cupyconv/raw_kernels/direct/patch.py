@@ -17,7 +17,7 @@ SAMPLE, GROUP, CHANNEL, DEPTH, HEIGHT, WIDTH = DIMENSIONS = range(6)
 UNIT = 16  # bytes: the widest access, and a row of the table
 SECTOR = 32  # bytes that L2 moves at once
 BANKS = 8  # units that shared memory serves at once
-WALKERS, LEAST_WALK = 16, 24  # threads that walk along a row together, and vectors that repay it
+WALKERS, LEAST_WALK = 32, 48  # threads that walk along a row together, and vectors that repay it
 HELD = STEPS = 4  # the rows that a walk holds, and the steps that it takes at a time
 
 
