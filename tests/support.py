@@ -121,6 +121,13 @@ def draw(rng):
     return (rng.integers(1, 4), groups * channels, *n), (groups * filters, channels, *k), options
 
 
+def assert_close_where_finite(result, wanted):
+    """NaN and infinity have to match exactly."""
+    finite = np.isfinite(wanted)
+    np.testing.assert_array_equal(result[~finite], wanted[~finite])
+    assert_close(np.where(finite, result, 0), np.where(finite, wanted, 0))
+
+
 def assert_close_to_terms(results, direction, arrays, algo="auto", **options):
     """Tiny results may cancel by chance, so the error is also allowed to scale with the terms."""
     wanted = expected(direction, *arrays, **options)

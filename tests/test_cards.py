@@ -51,11 +51,8 @@ def compile_for(kernel, arch):
     return sum(map(int, re.findall(rb"(\d+) bytes smem", log)))
 
 
-# sm_89 and sm_120 take no code of their own, so two formats do for them.
-@pytest.mark.parametrize(
-    ("arch", "dtype", "precision"),
-    [(a, *f) for a in host.CARDS for f in (FORMATS[1:3] if a in (89, 120) else FORMATS)],
-)
+@pytest.mark.parametrize(("dtype", "precision"), FORMATS)
+@pytest.mark.parametrize("arch", host.CARDS)
 def test_kernels_compile_and_fit(arch, dtype, precision):
     card = host.CARDS[arch]
     x, w, y = (2, 32, 40, 40, 40), (64, 32, 3, 3, 3), (2, 64, 20, 20, 20)

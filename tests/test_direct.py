@@ -19,6 +19,7 @@ from support import (
     arguments,
     assert_close,
     assert_close_to_terms,
+    assert_close_where_finite,
     call,
     channels_last_view,
     expected,
@@ -161,10 +162,8 @@ def test_nan_and_infinity_reach_exactly_their_outputs(device, method, direction,
         data.flat[[0, 333, data.size // 2 + 150, -1]] = np.inf, np.nan, -np.inf, np.inf
     result = run(device, method, direction, map(device.put, (x, w, dy)), **options)
     wanted = expected(direction, x, w, dy, **options)
-    finite = np.isfinite(wanted)
     assert np.isinf(wanted).any()
-    np.testing.assert_array_equal(result[~finite], wanted[~finite])
-    assert_close(np.where(finite, result, 0), np.where(finite, wanted, 0))
+    assert_close_where_finite(result, wanted)
 
 
 def test_a_nan_that_no_tap_reads_spares_the_weight_gradient(device, method):

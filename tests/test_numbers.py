@@ -5,7 +5,15 @@ import pytest
 
 import cupyconv as cc
 
-from support import BFLOAT16, PASSES, assert_close, call, expected, operands
+from support import (
+    BFLOAT16,
+    PASSES,
+    assert_close,
+    assert_close_where_finite,
+    call,
+    expected,
+    operands,
+)
 
 X, W = (3, 16, 9, 12), (32, 16, 3, 3)
 
@@ -73,11 +81,9 @@ def test_nan_and_infinity_reach_exactly_their_outputs(device, algo, direction, d
         run(device, direction, x, w, dy, algo=algo, **options),
         expected(direction, x, w, dy, **options),
     )
-    finite = np.isfinite(wanted)
     assert np.isnan(wanted).any()
     assert np.isinf(wanted).any()
-    np.testing.assert_array_equal(result[~finite], wanted[~finite])
-    assert_close(np.where(finite, result, 0), np.where(finite, wanted, 0))
+    assert_close_where_finite(result, wanted)
 
 
 def test_a_nan_that_no_tap_reads_spares_the_weight_gradient(device, algo):

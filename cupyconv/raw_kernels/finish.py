@@ -20,6 +20,7 @@ LANES = 32  # leaves a block 8 outputs, which fill a sector
 LAUNCH_SECONDS = 3e-6
 BYTES_PER_SECOND = 1.5e12
 MEMORY_BYTES_PER_SECOND = 2.7e12  # of a kernel that streams whole vectors
+CLOCK = 1.75e9  # cycles a second
 
 
 class Route(NamedTuple):

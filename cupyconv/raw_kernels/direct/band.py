@@ -137,7 +137,7 @@ class Band(Method):
             even = runs & -runs
             bits += [(d, run << bit, 2) for bit in range(even.bit_length() - 1)]
             odd += [(d, run * even, runs // even)]
-        apart = self._steps(cut)[2] * self.x.cell.itemsize * (self.x.inner == WIDTH)
+        apart = self.steps(cut.tile)[2] * self.x.cell.itemsize * (self.x.inner == WIDTH)
         near = [b for b in bits[:lane_bits] if b[0] == 3 and 2 * b[1] * apart <= UNIT * BANKS]
         # Tiles that are a run apart tend to fall in the same banks.
         later = sorted(
@@ -153,14 +153,11 @@ class Band(Method):
                 rest.append(digit)
         return Spread(_coordinates(lanes), _coordinates(warps[::-1]), _coordinates(rest[::-1]))
 
-    def _steps(self, cut: Cuts) -> list[int]:
-        return [n * a.stride // a.up for n, a in zip(cut.tile, self.c.axes, strict=True)]
-
     def tile_cells(self, cut: Cuts, tiles: Any) -> list[list[Any]]:
         """The first cells of these tiles, in the patches of x and of y."""
         return [
             [tiles[0], 0, 0, *(t * n for t, n in zip(tiles[1:], steps, strict=True))]
-            for steps in (self._steps(cut), cut.tile)
+            for steps in (self.steps(cut.tile), cut.tile)
         ]
 
     def entry_cells(self, cut: Cuts, entries: Any) -> list[Any]:
@@ -186,7 +183,7 @@ class Band(Method):
         return length
 
     def arrange(self, cut: Cuts) -> tuple[list[Layout], float]:
-        operands, widths = (self.x, self.y), (self._steps(cut)[2], cut.tile[2])
+        operands, widths = (self.x, self.y), (self.steps(cut.tile)[2], cut.tile[2])
         (x, in_x), (y, in_y) = map(skewed, operands, self.cells(cut), widths, self.accesses(cut))
         return [x, y], (in_x + (in_y - in_x) * cut.percent_in_y / 100) / CONFLICTS
 

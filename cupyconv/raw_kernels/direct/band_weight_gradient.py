@@ -91,7 +91,7 @@ class BandWeightGradient(Band):
         return cuts.best(TILES_KEPT, cuts.price, kind_of(cuts.registers, cuts.octets))
 
     def _run(self, outputs: int) -> int:
-        return min(RUNS, key=lambda run: -(-outputs // run) * run * (1 + 1 / run))
+        return min(RUNS, key=lambda run: rounded_up(outputs, run) * (1 + 1 / run))
 
     def _weigh(self, cuts: Cuts, column_tiles: Many) -> None:
         """What a step takes."""

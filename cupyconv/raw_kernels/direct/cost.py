@@ -11,12 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupyconv.candidate import Card
+from cupyconv.candidate import RESERVED_BYTES, Card
 from cupyconv.raw_kernels import finish
 from cupyconv.raw_kernels.direct.search import Many
 
-CLOCK = 1.75e9
-RESERVED_SHARED = 1024  # bytes that the driver takes for each block
 REGISTERS = (64, 80, 96, 128, 168, 255)  # the limits that whole warps on each scheduler allow
 # Instructions of one thread.
 PER_ROW = 8.1  # for each of its dimensions
@@ -121,7 +119,7 @@ def register_limit(registers: Many) -> Many:
 def resident(card: Card, threads: Many, registers: Many, shared: Any = 0) -> Many:
     """How many blocks a multiprocessor holds."""
     warps = 4 * np.floor(512 / registers)
-    by_memory = card.shared_per_multiprocessor / (shared + RESERVED_SHARED)
+    by_memory = card.shared_per_multiprocessor / (shared + RESERVED_BYTES)
     blocks: Many = np.floor(np.minimum(32 * warps / threads, by_memory))
     return blocks
 
@@ -151,7 +149,7 @@ def seconds(card: Card, rates: Rates, work: Work) -> Many:
     # Few waves stay in step, so that the last takes as long as a whole one.
     waves += (np.ceil(waves) - waves) / waves
     queue *= work.patches
-    memory = MEMORY * work.memory_bytes * (CLOCK / finish.MEMORY_BYTES_PER_SECOND)
+    memory = MEMORY * work.memory_bytes * (finish.CLOCK / finish.MEMORY_BYTES_PER_SECOND)
     limits = waves * path, queue * slots, queue * wavefronts, np.maximum(queue * traffic, memory)
     sharpness = SHARPNESS + OVERLAP_BLOCKS * np.log2(together) + OVERLAP_WAVES * np.log2(waves)
     sharpness += OVERLAP_BUFFERS * (work.buffers - 1)
@@ -159,7 +157,7 @@ def seconds(card: Card, rates: Rates, work: Work) -> Many:
     filled = together * work.shared / card.shared_per_multiprocessor
     cycles *= (1 + rates.cramped * filled**4) * (1 + rates.wide * np.log2(warps))
     time: Many = (
-        (cycles + RAMP * cycles / (cycles + RAMP)) / CLOCK
+        (cycles + RAMP * cycles / (cycles + RAMP)) / finish.CLOCK
         + finish.LAUNCH_SECONDS
         + work.other_seconds
     )

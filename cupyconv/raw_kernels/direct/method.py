@@ -16,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from cupyconv.candidate import Candidate, Card
+from cupyconv.candidate import RESERVED_BYTES, Candidate, Card
 from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels import finish
 from cupyconv.raw_kernels.direct import cost
@@ -202,7 +202,7 @@ class Method(Tiling):
         least = cuts.fixed + cuts.buffers * (cuts.y_bytes + cuts.tables)
         blocks = np.maximum(cost.resident(self.card, cuts.threads, cuts.registers, least), 1)
         room = share * self.card.shared_per_multiprocessor / blocks - cuts.fixed
-        room = (room - 1.5 * cost.RESERVED_SHARED) / cuts.buffers - cuts.tables
+        room = (room - 1.5 * RESERVED_BYTES) / cuts.buffers - cuts.tables
         cuts.channels = self.chunk(room / (cuts.x_bytes + cuts.x_table))
         patch = np.maximum(cuts.x_bytes * cuts.channels, cuts.y_bytes)
         tables = cuts.tables + cuts.x_table * cuts.channels

@@ -143,7 +143,7 @@ class Stencil(Method):
         return length
 
     def arrange(self, cut: Cuts) -> tuple[list[Layout], float]:
-        steps = [t * a.stride // a.up for t, a in zip(cut.tile, self.c.axes, strict=True)]
+        steps = self.steps(cut.tile)
         rows_first = self.across or steps[2] // self.vector % 2 == 0
         x, y = self.cells(cut)
         inputs = self._layout(self.x, x, steps, cut, rows_first)

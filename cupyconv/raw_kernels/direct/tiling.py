@@ -10,10 +10,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from cupyconv.candidate import RESULT, SCRATCH, Card, Launch
+from cupyconv.candidate import RESERVED_BYTES, RESULT, SCRATCH, Card, Launch
 from cupyconv.lowering import Correlation, View, sum_type
 from cupyconv.raw_kernels import finish, parameters
-from cupyconv.raw_kernels.direct.cost import RESERVED_SHARED
 from cupyconv.raw_kernels.direct.patch import DEPTH, UNIT, WIDTH, Layout, Operand, small_divisor
 from cupyconv.raw_kernels.direct.search import Cuts, rounded_up
 from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
@@ -63,6 +62,10 @@ class Tiling(abc.ABC):
         """What a tile depends on, besides the types and the counts of channels and filters."""
         return [self.lines, *((o.fastest, o.inner, o.vector) for o in (self.x, self.y))]
 
+    def steps(self, outputs: Sequence[int]) -> list[int]:
+        """The cells of x, along each axis, between neighbouring boxes of so many outputs."""
+        return [n * a.stride // a.up for n, a in zip(outputs, self.c.axes, strict=True)]
+
     def window_constants(self, tile: Sequence[int], box: Sequence[int]) -> Constants:
         names = ("DEPTH_LINE", "HEIGHT_LINE", "WIDTH_LINE")
         lines = zip(names, self.lines, tile, box, strict=True)
@@ -100,7 +103,7 @@ class Tiling(abc.ABC):
             c = route.correlation.swapped()
         filters, tap_strides = w or (c.w, [a.w_stride for a in c.axes])
         x_table, y_table, buffer_bytes = self._buffer(x, y)
-        steps = [n * a.stride // a.up for n, a in zip(y.cells[DEPTH:], c.axes, strict=True)]
+        steps = self.steps(y.cells[DEPTH:])
         counts = list(map(ceil_div, self.y.sizes, y.cells))
         chunks, patches = ceil_div(c.channels, cut.channels), counts[0] * math.prod(counts[DEPTH:])
 
@@ -131,7 +134,7 @@ class Tiling(abc.ABC):
         arrays = (c.x, c.y, c.bias, c.w) if c.weight_gradient else (c.x, filters, c.bias, c.y)
         overhang = max(map(operator.add, self.x.sizes + self.y.sizes, [*x.cells, *y.cells]))
         numbers = parameters.Numbers(c.dtype, max(c.reach, overhang))
-        block = cut.threads, cut.shared, self.card.shared_per_multiprocessor - RESERVED_SHARED
+        block = cut.threads, cut.shared, self.card.shared_per_multiprocessor - RESERVED_BYTES
         launch = parameters.launch(
             self.source, self.card, numbers, arrays, constants, head + params, cut.blocks, *block
         )

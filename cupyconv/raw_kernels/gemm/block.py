@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupyconv.candidate import Card
+from cupyconv.candidate import RESERVED_BYTES, Card
 from cupyconv.lowering import Correlation, View
 from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.parameters import Constants, ceil_div
 
-RESERVED_BYTES = 1024  # CUDA's own share of each block's shared memory, from sm_80 on
 MOST_MERGED = 2  # output phases in one tile
 LOOP_REGISTERS = 52  # addresses, counters and gathered fragments
 LEAST_L1 = 28 << 10

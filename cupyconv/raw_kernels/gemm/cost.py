@@ -18,7 +18,6 @@ from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.gemm.block import Block, Operand
 from cupyconv.raw_kernels.gemm.search import Many
 
-CLOCK = 1.75e9
 LDMATRIX = 16.0  # of four warps, which share one port
 CONFLICT = 0.8  # extra time for a fragment that straddles two rows of a patch
 ISSUE = 1.0  # an instruction's share of its scheduler
@@ -117,7 +116,7 @@ def seconds(
     cycles = waves * _soft_maximum(path, resident * shared) + (rest > 0) * _soft_maximum(
         path, rest * shared
     )
-    time: Many = cycles / CLOCK + finish.LAUNCH_SECONDS
+    time: Many = cycles / finish.CLOCK + finish.LAUNCH_SECONDS
     return time
 
 
