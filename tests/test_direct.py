@@ -90,11 +90,24 @@ def test_complex_and_integers(device, method, dtype):
         (((2, 24, 14, 18), (24, 1, 3, 5), {"padding": 2, "groups": 24}), BFLOAT16),
         (((2, 8, 8, 9, 16), (12, 4, 3, 3, 3), {"padding": 1, "groups": 2}), "f2"),
         ("stem", "f4"),
+        (((2, 8, 14, 24), (16, 8, 3, 3), {"padding": 1}), BFLOAT16),
     ],
-    ids=["depthwise", "groups", "stem"],
+    ids=["depthwise", "groups", "stem", "octets"],
 )
 def test_channels_last(device, method, case, dtype):
     check(device, method, case, dtype, channels_last_view)
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [
+        (((2, 3, 20, 40), (5, 3, 3, 3), {"padding": 1, "boundary": "reflect"}), "f2"),
+        (((2, 3, 21, 37), (3, 1, 5, 4), {"padding": 2, "groups": 3}), "f4"),
+    ],
+    ids=["channels", "groups"],
+)
+def test_colours_that_come_last(device, method, case, dtype):
+    check(device, method, case, dtype, channels_last_view, PASSES[::2])
 
 
 def test_large_depthwise_filters_copy_channels_last_data(tuned_device, monkeypatch):

@@ -57,6 +57,7 @@ class Band(Method):
         c = self.c
         y_cell = c.dtype if c.weight_gradient else self.stored
         for operand, cell in ((self.x, c.dtype), (self.y, y_cell)):
+            operand.weave()
             operand.hold(cell, keeps_order=operand.fastest == CHANNEL and operand.aligned > 1)
         self.format, self.pair = format_for(c, self.card), 2 if c.dtype.itemsize == 2 else 1
         self.word_bytes = self.pair * c.dtype.itemsize
@@ -67,9 +68,11 @@ class Band(Method):
     def all_tiles(self, most_slides: tuple[int, ...]) -> Cuts:
         """Every tile, with each number of row tiles that it can use, and each way to slide."""
         c = self.c
+        odd = {3, 5} & {16 // c.filters, 32 // c.filters}  # fills rows that powers would leave
+        choices = [sorted({*POWERS[:most], *odd}) for most in (3, 4, 6)]
         sizes = [
-            up_to(a.outputs, [n * a.up for n in POWERS[: 1 if a.taps == 1 and most < 6 else most]])
-            for a, most in zip(c.axes, (3, 4, 6), strict=True)
+            up_to(a.outputs, [n * a.up for n in (counts if a.taps > 1 else plain)])
+            for a, counts, plain in zip(c.axes, choices, ([1], [1], POWERS[:6]), strict=True)
         ]
         # Sliding gains where the windows of neighbouring tiles overlap.
         spans, steps = self.spans(self.up, self.taps).ravel(), self.stride.ravel()
@@ -84,6 +87,7 @@ class Band(Method):
         whole_words = cuts.tile[2] * self.stride[2] / self.up[2] % self.entry_width == 0
         used = cuts.filters * outputs
         fills = np.where(used <= 8, 8, rounded_up(used, 16)) == cuts.rows
+        fills &= cuts.filters >= self.y.whole(CHANNEL)
         cuts = cuts.where(whole_words & fills & ((cuts.tile == self.up) | ~along).all(0))
 
         cuts.slide_step = np.where(cuts.axis == NO_AXIS, 1, steps[cuts.axis.astype(int)])

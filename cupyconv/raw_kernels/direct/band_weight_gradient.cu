@@ -26,22 +26,38 @@ struct Corners {
   int rows[ROW_TILES * ROW_OCTETS], entries[COLUMN_TILES * COLUMN_OCTETS];
 };
 
-// Gathers a fragment from the `corners` of its octets. `WHOLE` says that a word's cells are
-// neighbours.
-template <int Offsets::* PATCH, bool WHOLE, int WORDS>
+// How a lane finds the words of a fragment: cell by cell, whole where two tiles are neighbours, or
+// by transposing matrices where the eight rows or entries of an octet are.
+enum Gather { BY_CELLS, BY_WORDS, BY_MATRICES };
+
+// What this lane addresses in octet i of an operand: a row or an entry, and a tile.
+template <int HOW, int OCTETS>
+struct Addressed {
+  int line, tile;
+
+  DEVICE explicit Addressed(int i) {
+    int lane = threadIdx.x % 32;
+    line = HOW == BY_MATRICES ? 8 * (i + lane / 8 % OCTETS) : 8 * i + lane / 4;
+    tile = HOW == BY_MATRICES ? lane % 8 + lane / (8 * OCTETS) % 2 * 8 : lane % 4 * PAIR;
+  }
+};
+
+// Gathers a fragment from the `corners` of its octets. Matrices need only the first.
+template <int Offsets::* PATCH, int HOW, int WORDS>
 DEVICE void gather(const Params& p, const int* corners, int buffer, int step, int column,
                    u32 (&fragment)[Format::PLANES][WORDS]) {
   constexpr int OCTETS = WORDS / 2;
   Word words[WORDS];
 #pragma unroll
-  for (int k = 0; k < WORDS; ++k) {
+  for (int k = 0; k < (HOW == BY_MATRICES ? 1 : WORDS); ++k) {
     auto address = [&](int cell) {
       int corner = corners[k % OCTETS];
       int moving = buffer + p.step[step].*PATCH + p.tiles.lane[k / OCTETS * 4 * PAIR + cell].*PATCH;
       // One addend has to be the same for the whole warp, to come free with the load.
       return PLANES > 1 ? opaque(corner + moving) + p.tiles.column[column].*PATCH : corner + moving;
     };
-    if constexpr (WHOLE || PAIR == 1) words[k] = load_shared<Word>(address(0));
+    if constexpr (HOW == BY_MATRICES) return load_matrices<WORDS, true>(fragment[0], address(0));
+    else if constexpr (HOW == BY_WORDS) words[k] = load_shared<Word>(address(0));
     else words[k] = {{load_shared<Cell>(address(0)), load_shared<Cell>(address(1))}};
   }
   encode<OCTETS == 2, false>(words, fragment);
@@ -57,13 +73,13 @@ DEVICE void take_steps(const Params& p, WarpSums& sums, const Corners& at, int b
       if (plane % SLIDE_STEP == 0 && newest < RUN)
 #pragma unroll
         for (int i = 0; i < ROW_TILES; ++i)
-          gather<&Offsets::output, WHOLE_DY>(p, at.rows + i * ROW_OCTETS, buffer, step, newest,
-                                             dy[newest][i]);
+          gather<&Offsets::output, DY_GATHER>(p, at.rows + i * ROW_OCTETS, buffer, step, newest,
+                                              dy[newest][i]);
 #pragma unroll
       for (int c = 0; c < COLUMN_TILES; ++c) {
         ColumnFragment windows;
-        gather<&Offsets::input, false>(p, at.entries + c * COLUMN_OCTETS, buffer, step, plane,
-                                       windows);
+        gather<&Offsets::input, X_GATHER>(p, at.entries + c * COLUMN_OCTETS, buffer, step, plane,
+                                          windows);
 #pragma unroll
         for (int j = 0; j < RUN; ++j) {
           int slide = plane - j * SLIDE_STEP;
@@ -114,16 +130,20 @@ KERNEL(band_weight_gradient, THREAD_BOUND, 1) {
   Block block(t);
   int lane = threadIdx.x % 32, group = threadIdx.x / 32, tile_warp = take(group, p.tile_warps);
   int first_entry = take(group, p.entry_warps) * ENTRIES;
-  const Offsets &warp = p.tiles.warp[tile_warp], &tile = p.tiles.lane[lane % 4 * PAIR];
+  const Offsets& warp = p.tiles.warp[tile_warp];
   Corners at;
 #pragma unroll
-  for (int i = 0; i < ROW_TILES * ROW_OCTETS; ++i)
-    at.rows[i] =
-        opaque(BandRow(i * 8 + lane / 4).address(block.output, group) + warp.output + tile.output);
+  for (int i = 0; i < ROW_TILES * ROW_OCTETS; ++i) {
+    Addressed<DY_GATHER, ROW_OCTETS> mine(i);
+    int tile = warp.output + p.tiles.lane[mine.tile].output;
+    at.rows[i] = opaque(BandRow(mine.line).address(block.output, group) + tile);
+  }
 #pragma unroll
   for (int c = 0; c < ENTRIES / 8; ++c) {
-    Entry entry(first_entry + c * 8 + lane / 4, t.chunk.value);
-    at.entries[c] = opaque(entry.address(block.input, group) + warp.input + tile.input);
+    Addressed<X_GATHER, COLUMN_OCTETS> mine(c);
+    Entry entry(first_entry + mine.line, t.chunk.value);
+    int tile = warp.input + p.tiles.lane[mine.tile].input;
+    at.entries[c] = opaque(entry.address(block.input, group) + tile);
   }
 
   // The largest floats overflow as they are split. A block that may have met one starts again.

@@ -19,12 +19,13 @@ from cupyconv.raw_kernels.direct.band import (
     Band,
 )
 from cupyconv.raw_kernels.direct.banks import Access
-from cupyconv.raw_kernels.direct.patch import WIDTH, Layout, small_divisor
+from cupyconv.raw_kernels.direct.patch import CHANNEL, UNIT, WIDTH, Layout, Operand, small_divisor
 from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, kind_of, rounded_up, up_to
 
 MOST_STEPS, MOST_COLUMN_TILES = 32, 24
 RUNS = (8, 7, 6, 4)  # the earlier are preferred
 TILES_KEPT = 4  # for each limit on registers, narrow and not
+BY_CELLS, BY_WORDS, BY_MATRICES = range(3)
 
 
 class BandWeightGradient(Band):
@@ -74,7 +75,9 @@ class BandWeightGradient(Band):
         sums = mma * fmt.sum_bytes * (1 + fmt.short_chains)
         live = np.minimum(run, np.ceil(cuts.slides / cuts.slide_step) + sliding)  # fragments of dy
         held = fmt.planes * (cuts.rows / 4 * live + 8 * cuts.octets)
-        corners = (cuts.rows / 8 + cuts.octets * cuts.column_tiles) * (1 + 2 * self.pair * sliding)
+        each = 1 + 2 * self.pair * sliding
+        corners = np.where(cuts.dy_gather == BY_MATRICES, 2 * cuts.row_tiles, cuts.rows / 8 * each)
+        corners += cuts.column_tiles * np.where(cuts.x_gather == BY_MATRICES, 2, cuts.octets * each)
         cuts.registers = cost.register_limit(sums + held + corners + np.where(sliding, 22, 34))
 
         channel_blocks = np.ceil(c.channels / cuts.channels)
@@ -96,13 +99,25 @@ class BandWeightGradient(Band):
     def _weigh(self, cuts: Cuts, column_tiles: Many) -> None:
         """What a step takes."""
         run = cuts.run.prod(0)
-        whole_dy = (cuts.tile[2] == 1) & (self.y.inner == WIDTH)
+        cuts.x_gather = self._gather(self.x, np.full(len(cuts), self.c.channels), False)
+        cuts.dy_gather = self._gather(self.y, cuts.filters, cuts.tile[2] == 1)
         dy, x = cuts.rows / 4 * run, 2 * cuts.octets * column_tiles * self.planes(cuts, run)
-        paired = (self.pair - 1) * (x + dy * ~whole_dy)  # words that take two loads and a merge
+        # The words that take two loads and a merge, and those that share their load with others.
+        paired, shared = (
+            x * (cuts.x_gather == how) + dy * (cuts.dy_gather == how)
+            for how in (BY_CELLS, BY_MATRICES)
+        )
         mma = cuts.row_tiles * column_tiles * cuts.slides * run
-        cuts.step_cycles = self.step_cycles(mma, x + dy, 2 * paired + 8, self.format.short_chains)
+        others = 2 * paired - shared / 2 + 8
+        cuts.step_cycles = self.step_cycles(mma, x + dy, others, self.format.short_chains)
         cuts.percent_in_y = 100 * dy / (x + dy)
         cuts.wavefronts = CONFLICTS * (x + dy + paired) * self.word_bytes / 4
+
+    def _gather(self, operand: Operand, channels: Many, adjoin: Any) -> Many:
+        """How fragments are read. The first two tiles may `adjoin` along the last axis."""
+        octets = (operand.inner == CHANNEL and operand.vector == 8) & (channels % 8 == 0)
+        words = (self.pair == 1) | (adjoin & (operand.inner == WIDTH))
+        return np.select([octets, words], [BY_MATRICES, BY_WORDS], BY_CELLS)
 
     def _pitch(self, cuts: Cuts) -> Any:
         return 8 * cuts.octets * cuts.column_tiles * cuts.entry_warps * cuts.slides + 4
@@ -121,10 +136,19 @@ class BandWeightGradient(Band):
 
     def accesses(self, cut: Cuts) -> list[Access]:
         lanes = self.spread(cut, 2 + self.pair).lanes
-        x, dy = self.tile_cells(cut, lanes[:, LANES % 4 * self.pair])
-        samples = 8 * np.arange(6)[:, None] + LANES // 4
-        entries, rows = self.entry_cells(cut, samples), self.row_cells(cut, samples[:2])
-        return [Access(x, entries, self.word_bytes), Access(dy, rows, self.word_bytes)]
+        octets, accesses = 8 * np.arange(6)[:, None], []
+        sides = (
+            (cut.x_gather, self.entry_cells, octets),
+            (cut.dy_gather, self.row_cells, octets[:2]),
+        )
+        for side, (how, cells, lines) in enumerate(sides):
+            tiles, size = LANES % 16, UNIT
+            if how != BY_MATRICES:
+                tiles, lines, size = LANES % 4 * self.pair, lines + LANES // 4, self.word_bytes
+            accesses += [
+                Access(self.tile_cells(cut, lanes[:, tiles])[side], cells(cut, lines), size)
+            ]
+        return accesses
 
     def shared_bytes(self, cut: Cuts, layouts: list[Layout]) -> int:
         return max(self.buffer_bytes(cut, layouts), int(self._final_bytes(cut)))
@@ -139,7 +163,10 @@ class BandWeightGradient(Band):
         constants = self.constants(cut) | {
             "COLUMN_TILES": cut.column_tiles,
             "RUN": run,
-            "WHOLE_DY": bool(self.y.inner == WIDTH and cut.tile[2] == spread.lanes[3, 1] == 1),
+            "X_GATHER": cut.x_gather,
+            "DY_GATHER": int(
+                self._gather(self.y, cut.filters, cut.tile[2] == spread.lanes[3, 1] == 1)
+            ),
             "CHAIN": CHAIN // run * self.format.short_chains,
             "MOST_STEPS": MOST_STEPS,
         }

@@ -165,6 +165,8 @@ class Method(Tiling):
 
     def group_choices(self, most: int) -> list[int]:
         """A patch takes several groups where they are neighbours in memory, or samples are few."""
+        if (whole := max(self.x.whole(GROUP), self.y.whole(GROUP))) > 1:
+            return [whole]
         interleaved = self.x.fastest != WIDTH or self.y.fastest != WIDTH
         small = self.positions.prod() < 2**14
         return up_to(min(self.c.groups, most), POWERS) if interleaved or small else [1]
@@ -192,7 +194,7 @@ class Method(Tiling):
         cuts.fixed, cuts.channels = fixed, np.ones(len(cuts))
         x_cells, y_cells = self.patches(cuts)
         x_table, y_table = UNIT * self.x.rows(x_cells), UNIT * self.y.rows(y_cells)
-        cuts.x_table = x_table * (self.x.fastest == WIDTH)  # for each channel
+        cuts.x_table = x_table * (CHANNEL not in self.x.column_dimensions)  # for each channel
         cuts.tables = x_table + y_table - cuts.x_table
         cuts.y_bytes = skewed(self.y.rough_bytes(y_cells))
         x_cells[CHANNEL] = unit = self._channel_unit()
@@ -210,12 +212,12 @@ class Method(Tiling):
         return cuts
 
     def _channel_unit(self) -> int:
-        return self.x.vector if self.x.fastest == CHANNEL else 1
+        return self.x.vector if self.x.fastest == CHANNEL else self.x.whole(CHANNEL)
 
     def split(self, cuts: Cuts) -> Cuts:
         """Share the patches among blocks, for the cuts that fit a multiprocessor."""
         cuts.resident = cost.resident(self.card, cuts.threads, cuts.registers, cuts.shared)
-        cuts = cuts.where(cuts.resident >= 1)
+        cuts = cuts.where((cuts.resident >= 1) & (cuts.filters >= self.y.whole(CHANNEL)))
         most_patches = cuts.most_patches if self.c.weight_gradient else np.inf
         counts = np.ceil(np.array(self.y.sizes)[:, None] / self.patches(cuts)[1])
         owners, patches = counts[GROUP] * counts[CHANNEL], counts[0] * counts[DEPTH:].prod(0)

@@ -47,8 +47,10 @@ struct Patch {
 // FASTEST are aligned, and the patch is contiguous along INNER. RAGGED says that vectors along the
 // last axis cannot serve its end, or its extension. WALKERS neighbouring threads walk along a row,
 // if any do. USED has a bit for each dimension that is not trivial.
+// A few channels or groups that come last are WOVEN into the last axis, which is then FASTEST. The
+// patch has all of them.
 template <class T, class Held, bool EXTENDS, bool FILLS, int FASTEST, int INNER, int VECTOR,
-          bool RAGGED, int WALKERS, int USED, int... PERIODS>
+          bool RAGGED, int WALKERS, int WOVEN, int USED, int... PERIODS>
 struct Mover {
   using Cell = Held;
   static constexpr int CONTIGUOUS = INNER;
@@ -61,7 +63,7 @@ struct Mover {
   DEVICE static constexpr bool uses(int d) { return USED >> d & 1; }
 
   DEVICE static constexpr bool is_column(int d) {
-    return d == WIDTH || (FASTEST != WIDTH && (d == GROUP || d == CHANNEL));
+    return d == WIDTH || ((FASTEST != WIDTH || WOVEN > 1) && (d == GROUP || d == CHANNEL));
   }
 
   // The bytes in shared memory from cell 0 to cell i of a dimension.
@@ -132,8 +134,9 @@ struct Mover {
   }
 
   template <int N, bool WALKS>
-  DEVICE Rows<T, Held, N, FASTEST == INNER, WALKS> rows_from(int first, int step) const {
-    return {base + int(patch.table), int(patch.rows), first, step, int(patch.side[FASTEST].pitch)};
+  DEVICE Rows<T, Held, N, FASTEST == INNER, WALKS, WOVEN> rows_from(int first, int step) const {
+    constexpr int APART = WOVEN == 1 ? FASTEST : uses(CHANNEL) ? CHANNEL : GROUP;
+    return {base + int(patch.table), int(patch.rows), first, step, int(patch.side[APART].pitch)};
   }
 
   // Calls `move(rows, columns)` for this thread's share of the patch; see Rows.
@@ -163,7 +166,7 @@ struct Mover {
         int i = column;
 #pragma unroll
         for (int d = CHANNEL; d >= GROUP; --d)
-          if (uses(d) && is_column(d)) {
+          if (uses(d) && FASTEST != WIDTH) {
             int cell = take(i, patch.side[d].items) * (d == FASTEST ? VECTOR : 1);
             go<false>(place, d, cell, digits, boundary);
           }

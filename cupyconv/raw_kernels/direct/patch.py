@@ -18,6 +18,7 @@ UNIT = 16  # bytes: the widest access, and a row of the table
 SECTOR = 32  # bytes that L2 moves at once
 BANKS = 8  # units that shared memory serves at once
 WALKERS, LEAST_WALK = 32, 48  # threads that walk along a row together, and vectors that repay it
+MOST_WOVEN = 7  # channels, whose vectors a thread has to hold together
 HELD = STEPS = 4  # the rows that a walk holds, and the steps that it takes at a time
 
 
@@ -48,12 +49,36 @@ class Operand:
         self.used = [*(size > 1 for size in sizes[:DEPTH]), *used]
         lateral = CHANNEL if sizes[CHANNEL] > 1 else GROUP
         last = sizes[lateral] > 1 and 0 < abs(self.strides[lateral]) < abs(strides[-1])
-        self.fastest = lateral if last else WIDTH
         self.column_dimensions = [CHANNEL, GROUP, WIDTH] if last else [WIDTH]
-        others = [self.strides[d] for d in DIMENSIONS if d != self.fastest and sizes[d] > 1]
-        start, size = view.misalignment // view.dtype.itemsize, sizes[lateral] if last else 0
-        aligned = math.gcd(UNIT // view.dtype.itemsize, start, view.offset, size, *others)
-        self.aligned = aligned if self.strides[self.fastest] == 1 else 1  # elements in each run
+        self.fastest, self.woven = lateral if last else WIDTH, 1
+        self.aligned = self._alignment([self.fastest], sizes[lateral] if last else 0)
+
+    def _alignment(self, run: list[int], length: int) -> int:
+        """The elements that can move together, in runs of memory along these dimensions."""
+        view, size = self.view, self.view.dtype.itemsize
+        others = [self.strides[d] for d in DIMENSIONS if d not in run and self.sizes[d] > 1]
+        aligned = math.gcd(UNIT // size, view.misalignment // size, view.offset, length, *others)
+        return aligned if self.strides[run[0]] == 1 else 1
+
+    def weave(self) -> None:
+        """Move a few channels along with the last axis, where they make no whole vectors."""
+        lateral, count = self.fastest, self.sizes[GROUP] * self.sizes[CHANNEL]
+        dense = (self.sizes[lateral], self.strides[lateral], self.strides[WIDTH]) == (
+            count,
+            1,
+            count,
+        )
+        short = self.aligned * self.view.dtype.itemsize < UNIT // 2
+        if lateral != WIDTH and dense and short and count <= MOST_WOVEN:
+            self.fastest, self.woven, self.aligned = (
+                WIDTH,
+                count,
+                self._alignment([lateral, WIDTH], 0),
+            )
+
+    def whole(self, d: int) -> int:
+        """The channels, or groups, that a patch has to take together."""
+        return self.sizes[d] if self.woven > 1 else 1
 
     def hold(self, cell: np.dtype[Any], keeps_order: bool) -> None:
         """Patches have cells of this type, and the last axis contiguous unless `keeps_order`."""
@@ -66,7 +91,8 @@ class Operand:
 
         self.is_short = self.vector < widest
         self.contiguous = self.inner == self.fastest or self.vector == 1
-        self.plain = self.contiguous and cell == self.view.dtype
+        shuffled = self.vector > 1 and (self.woven > 1 or not self.contiguous)
+        self.plain = cell == self.view.dtype and not shuffled
         self.copies = self.plain and self.vector * cell.itemsize >= 4  # with no stop in registers
 
     def aligns(self, step: Many) -> Any:
@@ -85,21 +111,22 @@ class Operand:
         # A run of memory goes on into the next dimension where the patch spans this one.
         present = np.minimum(cells, np.array(self.sizes)[:, None])
         run, joined = 1.0, True
-        for d in [WIDTH, HEIGHT] if self.fastest == WIDTH else self.column_dimensions:
+        for d in [WIDTH, HEIGHT] if self.column_dimensions == [WIDTH] else self.column_dimensions:
             run, joined = run * present[d] ** joined, joined & (cells[d] >= self.sizes[d])
         runs = present.prod(0) / run
-        spacing = min(abs(self.strides[self.fastest]) * self.view.dtype.itemsize, SECTOR)
+        step = abs(self.strides[self.fastest]) // self.woven
+        spacing = min(step * self.view.dtype.itemsize, SECTOR)
         located = sum(self.used[d] for d in DIMENSIONS if d not in self.column_dimensions)
         accesses = items if self.contiguous else total
         return Moves(
             rows=rows * (located + 1),
-            columns=np.maximum(items / rows, threads),
+            columns=np.maximum(items / rows / self.woven, threads),
             items=items,
             handled=total * (not self.plain) + items * (not copies),
             wavefronts=np.maximum(total * self.cell.itemsize / 4, accesses) / 32,
             sectors=runs * np.ceil(run * spacing / SECTOR),
             runs=runs,
-            waits=np.ceil(items / threads / np.minimum(rows, 7)) * (not copies),
+            waits=np.ceil(items / threads / np.minimum(rows * self.woven, 7)) * (not copies),
         )
 
     def rough_bytes(self, cells: Many) -> Many:
@@ -146,8 +173,8 @@ class Operand:
         walkers = WALKERS * self._walks(layout)
         in_runs = self.fastest == WIDTH and (vector > 1 or walkers > 0)
         ragged = int(in_runs and (extends or self.sizes[WIDTH] % vector > 0))
-        arguments = self.fastest, self.inner, vector, ragged, walkers, used, *layout.periods
-        return ",".join(map(str, arguments))
+        arguments = self.fastest, self.inner, vector, ragged, walkers, self.woven, used
+        return ",".join(map(str, (*arguments, *layout.periods)))
 
     def parameters(
         self, layout: Layout, firsts: list[int], steps: list[int], places: list[int], threads: int
@@ -159,7 +186,8 @@ class Operand:
         for d in DIMENSIONS:
             params += [*small_divisor(items[d]), firsts[d], steps[d], self.sizes[d]]
             params += [self.strides[d] * itemsize, layout.pitches[d], layout.skews[d]]
-        rows, columns = self.rows(items), math.prod([items[d] for d in self.column_dimensions])
+        rows = self.rows(items)
+        columns = items[WIDTH] if self.fastest == WIDTH else math.prod(items) // rows
         lanes = (_walking_lanes if self._walks(layout) else _column_lanes)(rows, columns, threads)
         params += [self.view.offset * itemsize, *places, rows, columns, threads // lanes]
         return [*params, *small_divisor(lanes)]

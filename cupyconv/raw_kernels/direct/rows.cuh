@@ -44,27 +44,31 @@ struct Strip {
 // together there if CONTIGUOUS. For each batch, `columns(move)` calls `move(column, strips)` for
 // the thread's columns. The strips are placed relative to that column; only a thread that WALKS has
 // more than one.
-template <class T, class Held, int N, bool CONTIGUOUS, bool WALKS>
+// The array may have several vectors WOVEN together, cell by cell. They move as one, and lie apart
+// in shared memory.
+template <class T, class Held, int N, bool CONTIGUOUS, bool WALKS, int WOVEN>
 struct Rows {
   int table, count;
   int first, step;  // this thread's rows
-  int pitch;        // between the cells of a vector, unless CONTIGUOUS
+  int pitch;        // between WOVEN vectors, or between the cells of one that is not CONTIGUOUS
 
   template <bool FILLS, class Columns>
   DEVICE void load(Columns columns, Held fill) const {
-    constexpr int BATCH = COPIES || WALKS ? 4 : N * sizeof(T) == 16 ? 6 : 8;
+    constexpr int BATCH = COPIES || WALKS ? 4 : larger((N * sizeof(T) == 16 ? 6 : 8) / WOVEN, 1);
     int row = first;
 #pragma unroll 1
     for (; row + (BATCH - 1) * step < count; row += BATCH * step)
       load_batch<FILLS, BATCH, false>(row, columns, fill);
-    if (row < count) load_batch<FILLS, BATCH - 1, true>(row, columns, fill);
+    if constexpr (BATCH > 1)
+      if (row < count) load_batch<FILLS, BATCH - 1, true>(row, columns, fill);
   }
 
   template <class Columns>
   DEVICE void store(Columns columns, const Scalars& scalars) const {
     int row = first;
+    if constexpr (WOVEN == 1)
 #pragma unroll 1
-    for (; row + 3 * step < count; row += 4 * step) store_batch<4>(row, columns, scalars);
+      for (; row + 3 * step < count; row += 4 * step) store_batch<4>(row, columns, scalars);
 #pragma unroll 1
     for (; row < count; row += step) store_batch<1>(row, columns, scalars);
   }
@@ -73,7 +77,7 @@ struct Rows {
   using Elements = Pack<T, N>;
   using Cells = Pack<Held, N>;
   static constexpr bool COPIES =
-      ARCH >= 80 && same<T, Held> && (CONTIGUOUS || N == 1) && sizeof(Cells) >= 4;
+      ARCH >= 80 && same<T, Held> && ((CONTIGUOUS && WOVEN == 1) || N == 1) && sizeof(Cells) >= 4;
 
   DEVICE Place row_at(int row) const { return load_shared<Place>(table + row * sizeof(Place)); }
 
@@ -103,34 +107,41 @@ struct Rows {
     Place starts[BATCH];
 #pragma unroll
     for (int b = 0; b < BATCH; ++b) starts[b] = crossing(rows[b].place, column);
-    Elements elements[STRIPS][BATCH] = {};
+    Elements elements[STRIPS][BATCH][WOVEN] = {};
 #pragma unroll
     for (int k = 0; k < (COPIES ? 0 : STRIPS); ++k)
 #pragma unroll
       for (int b = 0; b < BATCH; ++b) {
         Place place = starts[b] + strips[k].place;
         bool wanted = place.present && rows[b].exists && strips[k].exists;
-        elements[k][b] = ::load((const Elements*)place.global, wanted);
+#pragma unroll
+        for (int v = 0; v < WOVEN; ++v)
+          elements[k][b][v] = ::load((const Elements*)place.global + v, wanted);
       }
 #pragma unroll
     for (int k = 0; k < STRIPS; ++k)
 #pragma unroll
       for (int b = 0; b < BATCH; ++b) {
         if (!strips[k].exists || !rows[b].exists) break;
-        to_shared<FILLS>(starts[b] + strips[k].place, elements[k][b], fill);
+#pragma unroll
+        for (int v = 0; v < WOVEN; ++v)
+          to_shared<FILLS>(starts[b] + strips[k].place, elements[k][b], v, fill);
       }
   }
 
-  // Puts loaded elements in their place, or starts the copy that does so.
+  // Puts vector v of the loaded elements in its place, or starts the copy that does so.
   template <bool FILLS>
-  DEVICE void to_shared(Place place, const Elements& elements, Held fill) const {
+  DEVICE void to_shared(Place place, const Elements (&elements)[WOVEN], int v, Held fill) const {
+    place.shared += v * pitch;
     if constexpr (COPIES)
       if (!FILLS || place.present)
-        return copy_async<sizeof(Cells)>(place.shared, (const T*)place.global, place.present);
+        return copy_async<sizeof(Cells)>(place.shared, (const T*)place.global + v, place.present);
     Cells cells;
 #pragma unroll
-    for (int i = 0; i < N; ++i)
-      cells.at[i] = COPIES || (FILLS && !place.present) ? fill : convert<Held>(elements.at[i]);
+    for (int i = 0; i < N; ++i) {
+      T element = elements[(i * WOVEN + v) / N].at[(i * WOVEN + v) % N];
+      cells.at[i] = COPIES || (FILLS && !place.present) ? fill : convert<Held>(element);
+    }
     if constexpr (CONTIGUOUS) store_shared(place.shared, cells);
     else
 #pragma unroll
@@ -154,11 +165,15 @@ struct Rows {
 #pragma unroll
     for (int k = 0; k < STRIPS; ++k) {
       if (!strips[k].exists) continue;
-      Cells sums[BATCH];
+      Cells sums[BATCH][WOVEN];
 #pragma unroll
-      for (int b = 0; b < BATCH; ++b) sums[b] = from_shared((starts[b] + strips[k].place).shared);
+      for (int i = 0; i < BATCH * WOVEN; ++i) {
+        int b = i / WOVEN, v = i % WOVEN;
+        sums[b][v] = from_shared((starts[b] + strips[k].place).shared + v * pitch);
+      }
 #pragma unroll
-      for (int b = 0; b < BATCH; ++b) to_global(starts[b] + strips[k].place, sums[b], scalars);
+      for (int i = 0; i < BATCH * WOVEN; ++i)
+        to_global(starts[i / WOVEN] + strips[k].place, sums[i / WOVEN], i % WOVEN, scalars);
     }
   }
 
@@ -171,13 +186,18 @@ struct Rows {
     return cells;
   }
 
-  DEVICE static void to_global(Place place, const Cells& sums, const Scalars& scalars) {
+  // Writes the v-th N elements of the woven sums.
+  DEVICE static void to_global(Place place, const Cells (&sums)[WOVEN], int v,
+                               const Scalars& scalars) {
+    place.global += v * sizeof(Elements);
     Elements elements = {};
     if (BLENDS && keeps_old(scalars) && place.present) elements = *(const Elements*)place.global;
 #pragma unroll
-    for (int i = 0; i < N; ++i)
-      if constexpr (BLENDS) elements.at[i] = blend<true>(sums.at[i], elements.at[i], scalars);
-      else elements.at[i] = sums.at[i];
+    for (int i = 0; i < N; ++i) {
+      Held sum = sums[(v * N + i) % WOVEN].at[(v * N + i) / WOVEN];
+      if constexpr (BLENDS) elements.at[i] = blend<true>(sum, elements.at[i], scalars);
+      else elements.at[i] = sum;
+    }
     u32 words[4] = {};
     memcpy(words, &elements, sizeof elements);
     store_if<sizeof elements>(place.present, place.global, words);

@@ -46,6 +46,9 @@ class Stencil(Method):
         c = self.c
         self.across = self.x.fastest == self.y.fastest == GROUP and c.groups >= LEAST_ACROSS
         narrow = c.dtype if self.across and c.dtype.kind not in "iu" else self.value
+        if not c.weight_gradient:  # whose threads may be too few for all channels and filters
+            self.x.weave()
+            self.y.weave()
         self.x.hold(narrow, self.across)
         self.y.hold(narrow if c.weight_gradient else self.stored, self.across)
         self.vector = 1 if self.across else UNIT // self.value.itemsize

@@ -60,7 +60,7 @@ class Tiling(abc.ABC):
 
     def traits(self) -> list[Any]:
         """What a tile depends on, besides the types and the counts of channels and filters."""
-        return [self.lines, *((o.fastest, o.inner, o.vector) for o in (self.x, self.y))]
+        return [self.lines, *((o.fastest, o.inner, o.vector, o.woven) for o in (self.x, self.y))]
 
     def steps(self, outputs: Sequence[int]) -> list[int]:
         """The cells of x, along each axis, between neighbouring boxes of so many outputs."""
