@@ -9,7 +9,7 @@ import pytest
 import cupyconv as cc
 from cupyconv import planner
 from cupyconv.raw_kernels import direct, parameters
-from cupyconv.raw_kernels.direct import relayout
+from cupyconv.raw_kernels.direct import late_taps, relayout
 
 import host
 from support import (
@@ -115,6 +115,28 @@ def test_large_depthwise_filters_copy_channels_last_data(tuned_device, monkeypat
     monkeypatch.setattr(relayout, "channels_first", lambda *a: copies(*a)._replace(seconds=-1))
     case = (2, 36, 15, 21), (36, 1, 9, 9), {"padding": 3, "groups": 36}
     check(tuned_device, "relayout", case, BFLOAT16, channels_last_view, PASSES[2:])
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype", "direction"),
+    [
+        (((2, 2, 22, 31), (30, 2, 4, 5), {"padding": 2, "stride": 2}), "f4", "grad_input"),
+        (
+            (
+                (1, 36, 9, 21),
+                (4, 18, 3, 3),
+                {"padding": 5, "dilation": 2, "groups": 2, "boundary": "wrap"},
+            ),
+            "f2",
+            "forward",
+        ),
+    ],
+    ids=["upsampled", "wrapped"],
+)
+def test_taps_that_are_added_afterwards(device, method, monkeypatch, case, dtype, direction):
+    late = late_taps.added_afterwards
+    monkeypatch.setattr(late_taps, "added_afterwards", lambda *a: late(*a)._replace(seconds=-1))
+    check(device, method, case, dtype, passes=[direction])
 
 
 def test_reversed_and_unaligned_views(device, method):

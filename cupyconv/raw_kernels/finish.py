@@ -15,7 +15,8 @@ from cupyconv.raw_kernels import parameters
 from cupyconv.raw_kernels.parameters import Numbers, ceil_div, divisor
 
 THREADS = 256
-LANES = 32  # leaves a block 8 outputs, which fill a sector
+LANES = (32, 8)  # threads that may share an output; a block's 8 outputs still fill a sector
+MOST_SHARING = 2**18  # threads in all, which a large card runs at once
 # H100: a launch that depends on the one before, and then the rate at which sums are read.
 LAUNCH_SECONDS = 3e-6
 BYTES_PER_SECOND = 1.5e12
@@ -57,7 +58,7 @@ def launch(
     params = [outputs, splits, split_stride, x.offset, y.offset, parameters.boundary(boundary)]
     for d in dimensions:
         params += [*divisor(d.size), *d.pads, d.x_stride, d.y_stride, d.bias_stride]
-    lanes = LANES if splits >= LANES and outputs < 64 * splits else 1
+    lanes = next((n for n in LANES if splits > 2 * n and outputs * n <= MOST_SHARING), 1)
     constants: parameters.Constants = {
         "THREADS": THREADS,
         "LANES": lanes,

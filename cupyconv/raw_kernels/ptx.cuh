@@ -89,10 +89,17 @@ DEVICE void load_global(const void* from, unsigned* to) {
                  : "l"(from));
 }
 
-// Stores BYTES bytes from whole words, if `present`.
-#define STORE_IF(instruction, ...)                                              \
-  asm volatile("{.reg .pred p; setp.ne.s32 p, %0, 0; @p st.global." instruction \
-               ";}" ::"r"(int(present)),                                        \
+// Stores BYTES bytes from whole words, if `present`. They leave L1 to what will be read again.
+// By itself that hint also hurries them out of L2, which the policy prevents.
+#if ARCH >= 80
+#define STORE(operands)                                                   \
+  ".reg .b64 usual; createpolicy.fractional.L2::evict_normal.b64 usual; " \
+  "@p st.global.L1::no_allocate.L2::cache_hint." operands ", usual;"
+#else
+#define STORE(operands) "@p st.global." operands ";"
+#endif
+#define STORE_IF(instruction, ...)                                                                 \
+  asm volatile("{.reg .pred p; setp.ne.s32 p, %0, 0; " STORE(instruction) "}" ::"r"(int(present)), \
                "l"(address), __VA_ARGS__)
 template <int BYTES>
 DEVICE void store_if(bool present, long long address, const unsigned* from) {
@@ -104,6 +111,7 @@ DEVICE void store_if(bool present, long long address, const unsigned* from) {
     STORE_IF("v4.u32 [%1], {%2,%3,%4,%5}", "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]));
 }
 #undef STORE_IF
+#undef STORE
 
 DEVICE float half_to_float(unsigned short bits) {
   float value;
@@ -150,11 +158,11 @@ DEVICE float subtract_unflushed(float a, float b) {
 }
 
 // sm_80. Starts to copy 4, 8 or 16 bytes to shared memory, or zeros if they are not `present`.
-// wait_for_copies() ends the thread's copies.
-#define COPY_ASYNC(cache)                                             \
-  asm volatile("{.reg .pred p; setp.eq.s32 p, %3, 0; cp.async." cache \
-               ".shared.global [%0], [%1], %2, p;}" ::"r"(to),        \
-               "l"(from), "n"(BYTES), "r"(int(present))               \
+// wait_for_copies() ends the thread's copies. A miss brings the whole line into L2.
+#define COPY_ASYNC(cache)                                               \
+  asm volatile("{.reg .pred p; setp.eq.s32 p, %3, 0; cp.async." cache   \
+               ".shared.global.L2::128B [%0], [%1], %2, p;}" ::"r"(to), \
+               "l"(from), "n"(BYTES), "r"(int(present))                 \
                : "memory")
 template <int BYTES = 16>
 DEVICE void copy_async(unsigned to, const void* from, bool present = true) {

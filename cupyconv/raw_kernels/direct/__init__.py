@@ -14,7 +14,7 @@ from dataclasses import replace
 from cupyconv.candidate import SCRATCH, Candidate, Card
 from cupyconv.lowering import Axis, Correlation, View
 from cupyconv.raw_kernels import finish, general
-from cupyconv.raw_kernels.direct import fourth_axis, relayout
+from cupyconv.raw_kernels.direct import fourth_axis, late_taps, relayout
 from cupyconv.raw_kernels.direct.band_correlate import BandCorrelate
 from cupyconv.raw_kernels.direct.band_weight_gradient import BandWeightGradient
 from cupyconv.raw_kernels.direct.method import Method, Offer
@@ -39,14 +39,14 @@ def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
     else:
         c = c.in_three_axes()
         found += _tuned(c, card, count, SCRATCH)
-        detour = relayout.channels_first(c, card)
+        detour = relayout.channels_first(c, card) or late_taps.added_afterwards(c, card)
     if detour:
         found += [
             Candidate(
                 rest.algo,
                 f"{detour.method}; {rest.method}",
                 detour.seconds + rest.seconds,
-                detour.launches + rest.launches,
+                detour.launches + rest.launches + detour.closing,
                 detour.scratch + rest.scratch,
             )
             for rest in _tuned(detour.correlation, card, count, SCRATCH + len(detour.scratch))

@@ -187,7 +187,7 @@ KERNEL(band_correlate, THREAD_BOUND, 1) {
     for (int i = 0; i < ROW_TILES * COLUMN_TILES * 4; ++i)
       sums.start(i, starts[i / (4 * COLUMN_TILES) * 2 + (NARROW ? i % 2 : i % 4 / 2)]);
   };
-  restart();
+  if (STARTS_ONCE) restart();
 
   Fragments ahead[AHEAD];
   auto prepare = [&](Stage stage) {
@@ -195,6 +195,7 @@ KERNEL(band_correlate, THREAD_BOUND, 1) {
     for (int n = 0; n < AHEAD; ++n) ahead[n].load(band_of(stage), n);
   };
   block.for_each_stage(x, w, prepare, [&](Stage stage) {
+    if (!STARTS_ONCE && block.starts_patch(stage)) restart();
     take_steps(p, sums, ahead, band_of(stage), corner + stage.buffer, table);
     if (!block.ends_patch(stage)) return;
     block.write_patch(y, p.scalars, stage, [&](const OutputMover& output, const Digits& digits) {
@@ -205,6 +206,5 @@ KERNEL(band_correlate, THREAD_BOUND, 1) {
       for (int j = 0; j < COLUMN_TILES; ++j) all += sums[4 * j] + sums[4 * j + sum_index(0, 1)];
       if (__syncthreads_or(!isfinite(all))) repair(block, output, digits, x, w, bias);
     });
-    restart();
   });
 }

@@ -131,10 +131,10 @@ class BandCorrelate(Band):
         wavefronts = steps * cuts.wavefronts * cuts.conflicts + spilling
         setup = 50 * cuts.row_tiles + 40 * np.ceil(STEP * cuts.steps / cuts.threads)
         mma = steps * cuts.slides * sums / 4 * self.format.mma_cycles
-        work = self.total_work(cuts, (mma, steps * cuts.step_cycles, wavefronts), setup, 2 * sums)
-        sectors = steps * cuts.slides * cuts.groups * self._slide_bytes(cuts) / 32
+        loop = steps, mma, steps * cuts.step_cycles, wavefronts
+        work = self.total_work(cuts, loop, setup, 2 * sums)
         return work._replace(
-            band_sectors=sectors,
+            band_bytes=steps * cuts.slides * cuts.groups * self._slide_bytes(cuts),
             band_waits=steps * cuts.slides / cuts.ahead,
             other_seconds=work.other_seconds + packing,
         )

@@ -131,7 +131,7 @@ class BandWeightGradient(Band):
         mma = cuts.row_tiles * cuts.column_tiles * cuts.slides * cuts.run.prod(0)
         arithmetic = cuts.steps * mma * self.format.mma_cycles
         wavefronts = cuts.steps * cuts.wavefronts * cuts.conflicts
-        loop = arithmetic, cuts.steps * cuts.step_cycles, wavefronts
+        loop = cuts.steps, arithmetic, cuts.steps * cuts.step_cycles, wavefronts
         return self.total_work(cuts, loop, closing)
 
     def accesses(self, cut: Cuts) -> list[Access]:

@@ -10,6 +10,7 @@ from cupyconv.raw_kernels.direct.patch import (
     BANKS,
     CHANNEL,
     DEPTH,
+    DIMENSIONS,
     HEIGHT,
     SAMPLE,
     UNIT,
@@ -17,6 +18,8 @@ from cupyconv.raw_kernels.direct.patch import (
     Layout,
     Operand,
 )
+
+STRAYING = 1.05  # what an odd skew costs an operand that streams
 
 
 class Access(NamedTuple):
@@ -36,23 +39,31 @@ def skewed(operand: Operand, cells: list[int], width: int, access: Access) -> tu
     apart = width * operand.cell.itemsize
     splits_rows = operand.inner != WIDTH or apart % (2 * UNIT) == 0
     periods = [1, 1, 1, 1, 1, width if splits_rows else 1]
-    skews: dict[int, Any] = {}
+    fixed = (WIDTH, operand.inner, operand.fastest)
+    varied = [d for d in DIMENSIONS if np.ndim(met[d]) and np.ptp(met[d], -1).any()]
+    outer = [d for d in (HEIGHT, DEPTH, SAMPLE, CHANNEL) if d in varied and d not in fixed]
 
-    def laid_out() -> Layout:
-        return operand.layout(cells, periods, lambda d, units: skews.get(d, 0))
-
-    conflicts = 1.0
-    for d in (WIDTH, HEIGHT, DEPTH, SAMPLE, CHANNEL):
-        free = splits_rows if d == WIDTH else d not in (operand.inner, operand.fastest)
-        if free and np.ndim(met[d]) and np.ptp(met[d], -1).any():
+    def chosen(order: list[int]) -> tuple[float, Layout, float]:
+        """Skews these dimensions one after another, each by what is best so far."""
+        skews: dict[int, Any] = {}
+        price, conflicts = np.inf, 1.0
+        for d in order:
             skews[d] = np.arange(BANKS)[:, None, None]
-            layout = laid_out()
+            layout = operand.layout(cells, periods, lambda d, units: skews.get(d, 0))
             wavefronts = _wavefronts(layout.offset(met), access.bytes)
-            skews[d] = int(np.argmin(wavefronts * np.sqrt(np.ravel(layout.bytes))))
-            conflicts = wavefronts[skews[d]]
+            prices = wavefronts * np.sqrt(np.ravel(layout.bytes))
+            prices[1::2] *= STRAYING if operand.streams else 1
+            skews[d] = int(np.argmin(prices))
+            price, conflicts = prices[skews[d]], wavefronts[skews[d]]
             if conflicts == 1:
                 break
-    return laid_out(), conflicts
+        return price, operand.layout(cells, periods, lambda d, units: skews.get(d, 0)), conflicts
+
+    # Skews within a row take the most room, so they come only when the others do not suffice.
+    best = chosen(outer)
+    if splits_rows and WIDTH in varied and (best[2] > 1 or not outer):
+        best = min(best, chosen([WIDTH, *outer]), key=lambda choice: choice[0])
+    return best[1:]
 
 
 def _wavefronts(offsets: Any, size: int) -> Any:

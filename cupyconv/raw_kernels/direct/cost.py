@@ -1,8 +1,9 @@
 """Estimates the time of the direct kernels, for many cuts at once.
 
 A block alternates between moving patches and computing, and resident blocks overlap the two. A
-launch takes about the longest of four times: the blocks' own critical paths, the issue slots, the
-shared memory's wavefronts, and the traffic. The constants are cycles, fitted on an H100.
+launch takes about the longest of five times: the blocks' own critical paths, the arithmetic, the
+issue slots, the shared memory's wavefronts, and the traffic. The constants are cycles, fitted on an
+H100.
 """
 
 from __future__ import annotations
@@ -17,52 +18,64 @@ from cupyconv.raw_kernels.direct.search import Many
 
 REGISTERS = (64, 80, 96, 128, 168, 255)  # the limits that whole warps on each scheduler allow
 # Instructions of one thread.
-PER_ROW = 8.1  # for each of its dimensions
-PER_COLUMN = 36.0
-PER_ITEM = 2.1
-PER_CELL = 0.65
-ITEM_WAVEFRONTS = 2.6  # of a warp: the table, and the pass through L1
+PER_ROW = 24.0  # for each of its dimensions
+PER_COLUMN = 21.0
+PER_ITEM = 0.4
+PER_SHORT = 7.8
+PER_CELL = 3.8
+# Of a warp: the table, and the pass through L1.
+ITEM_WAVEFRONTS = 4.6
+STRAY_WAVEFRONTS = 12.0
 # Of L2, with all multiprocessors at work.
-SECTOR = 1.0
-BAND_SECTOR = 0.41  # some are still in L1
-RUN = 1.1
-MEMORY = 0.66
-MOVE_DELAY = 4.7  # an instruction's share of its own warp's time
-WAIT = 610.0
-BAND_WAIT = 200.0
-IMBALANCE = 0.77  # the weight of the scheduler with the most warps
+SECTOR = 1.2
+WRITTEN_SECTOR = 0.69  # in addition
+STRAY_SECTOR = 0.2
+BAND_SECTOR = 0.53  # some are still in L1
+# What a byte and a separate run count for, in bytes of a copy.
+MEMORY = 0.78
+RUN = 17.0
+MOVE_DELAY = 2.4  # an instruction's share of its own warp's time
+WAIT = 560.0
+BAND_WAIT = 72.0
+BAND_MISS = 290.0  # in addition, for a band that L1 cannot hold
+LEAST_L1 = 28 << 10
+LAST_WAVE = 2.0  # the weight of the room that it leaves
 # How nearly the longest limit hides the others: at least, and more for each doubling of the
 # resident blocks, for a second buffer, and for each doubling of the waves.
-SHARPNESS = 1.9
-OVERLAP_BLOCKS = 0.25
-OVERLAP_BUFFERS = 0.82
-OVERLAP_WAVES = 0.16
-RAMP = 14000.0  # for a long launch to fill the card, and to drain
+SHARPNESS = 2.3
+OVERLAP_BLOCKS = 0.49
+OVERLAP_BUFFERS = 0.93
+OVERLAP_WAVES = 0.18
+RAMP = 18000.0  # for a long launch to fill the card, and to drain
 
 
 class Rates(NamedTuple):
     """The constants that differ from kernel to kernel."""
 
-    arithmetic: float  # what a cycle of it takes of its scheduler
+    pipe: float  # what a cycle of arithmetic takes of its unit
+    arithmetic: float  # and of its scheduler
     others: float  # likewise, for the main loop's other instructions
     delay: float  # and what both take of their own warp's time
     wavefront: float
     per_stage: float  # instructions
     per_block: float  # instructions
-    stage: float  # waiting for loads
+    # Waiting:
+    step: float  # for the first operands of a step
+    stage: float  # for loads
     buffered_stage: float
+    block: float
+    transfer: float  # for each cycle of the patch's own traffic
     # Extra time, as a share of the whole:
     unrolled: float  # for each thousand cycles of an unrolled step, which the caches have to fetch
     cramped: float  # when shared memory leaves L1 nothing
+    persistent: float  # for blocks that the card cannot balance
     wide: float  # for each doubling of the warps that wait for one another
 
 
-STENCIL_CORRELATE = Rates(0.9, 3.5, 1.2, 0.41, 12.0, 200.0, 3600.0, 2800.0, 0.047, 0.13, 0.0049)
-STENCIL_WEIGHT_GRADIENT = Rates(
-    0.9, 1.1, 1.4, 0.27, 350.0, 730.0, 2200.0, 310.0, 0.023, 0.27, 0.0056
-)
-BAND_CORRELATE = Rates(0.67, 1.5, 1.4, 1.0, 150.0, 260.0, 3100.0, 1800.0, 0.0015, 0.2, 0.044)
-BAND_WEIGHT_GRADIENT = Rates(0.78, 1.1, 0.68, 0.7, 280.0, 1200.0, 300.0, 78.0, 0.0029, 0.086, 0.089)
+STENCIL_CORRELATE = Rates(0.25, 1.2, 1.1, 1.2, 0.38, 35.0, 350.0, 230.0, 2600.0, 1700.0, 1300.0, 0.07, 0.015, 0.093, 0.085, 0.0011)
+STENCIL_WEIGHT_GRADIENT = Rates(0.32, 0.93, 1.9, 1.4, 0.39, 340.0, 470.0, 18.0, 2600.0, 530.0, 500.0, 0.24, 0.014, 0.13, 0.015, 0.003)
+BAND_CORRELATE = Rates(0.82, 0.69, 1.2, 1.1, 0.64, 560.0, 25.0, 270.0, 850.0, 180.0, 1600.0, 0.44, 0.00084, 0.17, 0.0034, 0.0061)
+BAND_WEIGHT_GRADIENT = Rates(0.57, 0.76, 1.6, 0.67, 0.47, 390.0, 1600.0, 200.0, 1100.0, 210.0, 3300.0, 0.17, 0.00088, 0.066, 0.0037, 0.018)
 
 
 class Moves(NamedTuple):
@@ -71,10 +84,13 @@ class Moves(NamedTuple):
     rows: Many  # times the dimensions that each has to locate
     columns: Many
     items: Many  # vectors, or single cells
+    short: Many  # the items that are less than a unit
+    strays: Many  # those that are fetched twice, as a rule; see `Operand.stream`
     handled: Many  # cells that pass through registers
     wavefronts: Many
     sectors: Many
     runs: Many
+    written: Many  # of the sectors
     waits: Many  # for loads, one after another
 
     def times(self, count: Any) -> Moves:
@@ -98,6 +114,7 @@ class Work(NamedTuple):
     patches: Many  # on average
     # For each patch:
     stages: Any
+    steps: Many  # of the main loop
     arithmetic: Many  # cycles of one warp
     cycles: Many  # of its whole main loop
     wavefronts: Many  # of that loop
@@ -107,7 +124,7 @@ class Work(NamedTuple):
     memory_bytes: int
     other_seconds: Any  # of further launches
     # For each patch again:
-    band_sectors: Any = 0
+    band_bytes: Any = 0
     band_waits: Any = 0  # the times that all the fragments in flight are used up
 
 
@@ -127,7 +144,7 @@ def resident(card: Card, threads: Many, registers: Many, shared: Any = 0) -> Man
 def seconds(card: Card, rates: Rates, work: Work) -> Many:
     moves, warps = work.moves, work.threads / 32
     moving = PER_ROW * moves.rows + PER_COLUMN * moves.columns + PER_ITEM * moves.items
-    moving = (moving + PER_CELL * moves.handled) / work.threads
+    moving = (moving + PER_SHORT * moves.short + PER_CELL * moves.handled) / work.threads
     moving += rates.per_stage * work.stages + work.closing
     setup = rates.per_block + work.setup
     loop = rates.arithmetic * work.arithmetic + rates.others * (work.cycles - work.arithmetic)
@@ -135,27 +152,33 @@ def seconds(card: Card, rates: Rates, work: Work) -> Many:
 
     queue = np.ceil(work.blocks / card.multiprocessors)
     together = np.minimum(queue, work.resident)
-    each = warps * together / 4  # warps of a scheduler
-    slots = (loop + moving + setup / work.patches) * warps / 4 * (np.ceil(each) / each) ** IMBALANCE
-    wavefronts = rates.wavefront * work.wavefronts * warps
-    wavefronts += moves.wavefronts + ITEM_WAVEFRONTS * moves.items / 32
-    traffic = SECTOR * moves.sectors + BAND_SECTOR * work.band_sectors + RUN * moves.runs
+    slots = (loop + moving + setup / work.patches) * np.ceil(warps * together / 4) / together
+    pipe = rates.pipe * work.arithmetic * warps / 4
+    wavefronts = rates.wavefront * work.wavefronts * warps + moves.wavefronts
+    wavefronts += (ITEM_WAVEFRONTS * moves.items + STRAY_WAVEFRONTS * moves.strays) / 32
+    traffic = SECTOR * moves.sectors + WRITTEN_SECTOR * moves.written + STRAY_SECTOR * moves.strays
+    traffic += BAND_SECTOR * work.band_bytes / 32
+
+    taken = together * work.shared
+    missed = work.band_bytes / (work.band_bytes + card.shared_per_multiprocessor - taken + LEAST_L1)
+    computing = np.hypot(rates.delay * loop, (BAND_WAIT + BAND_MISS * missed) * work.band_waits)
     waiting = np.where(work.buffers == 1, rates.stage, rates.buffered_stage) * work.stages
-    computing = np.hypot(rates.delay * loop, BAND_WAIT * work.band_waits)
-    path = computing + MOVE_DELAY * moving + waiting + WAIT * moves.waits
-    path = path * work.most_patches + MOVE_DELAY * setup
+    waiting += rates.step * work.steps + rates.transfer * traffic + WAIT * moves.waits
+    path = (computing + MOVE_DELAY * moving + waiting) * work.most_patches
+    path += MOVE_DELAY * setup + rates.block
 
     waves = np.maximum(queue / work.resident, 1)
     # Few waves stay in step, so that the last takes as long as a whole one.
-    waves += (np.ceil(waves) - waves) / waves
+    waves += LAST_WAVE * (np.ceil(waves) - waves) / waves
     queue *= work.patches
-    memory = MEMORY * work.memory_bytes * (finish.CLOCK / finish.MEMORY_BYTES_PER_SECOND)
-    limits = waves * path, queue * slots, queue * wavefronts, np.maximum(queue * traffic, memory)
+    memory = MEMORY * work.memory_bytes + RUN * moves.runs * work.blocks * work.patches
+    memory = np.maximum(queue * traffic, memory * (finish.CLOCK / finish.MEMORY_BYTES_PER_SECOND))
+    limits = waves * path, queue * pipe, queue * slots, queue * wavefronts, memory
     sharpness = SHARPNESS + OVERLAP_BLOCKS * np.log2(together) + OVERLAP_WAVES * np.log2(waves)
     sharpness += OVERLAP_BUFFERS * (work.buffers - 1)
     cycles = sum(limit**sharpness for limit in limits) ** (1 / sharpness)
-    filled = together * work.shared / card.shared_per_multiprocessor
-    cycles *= (1 + rates.cramped * filled**4) * (1 + rates.wide * np.log2(warps))
+    cycles *= 1 + rates.cramped * (taken / card.shared_per_multiprocessor) ** 4
+    cycles *= 1 + rates.wide * np.log2(warps) + rates.persistent * (work.patches > 1)
     time: Many = (
         (cycles + RAMP * cycles / (cycles + RAMP)) / finish.CLOCK
         + finish.LAUNCH_SECONDS

@@ -20,7 +20,7 @@ from cupyconv.candidate import RESERVED_BYTES, Candidate, Card
 from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels import finish
 from cupyconv.raw_kernels.direct import cost
-from cupyconv.raw_kernels.direct.patch import CHANNEL, DEPTH, GROUP, UNIT, WIDTH, Layout, Operand
+from cupyconv.raw_kernels.direct.patch import CHANNEL, DEPTH, GROUP, UNIT, WIDTH, Layout
 from cupyconv.raw_kernels.direct.search import (
     POWERS,
     SHAPES,
@@ -36,6 +36,7 @@ MOST_THREADS = 256
 MOST_SCRATCH = 64 << 20
 WAVES = np.array([0, 1, 2, 3, 5, 8])  # beyond the fewest that are possible
 SHAPES_KEPT = 3  # for each tile, and each number of tiles in a patch
+TYPICAL_STRAYS = 0.3
 ROW_CELLS, CELL_CYCLES = 24, 3  # for that first choice: what a row costs, and what a cell does
 
 
@@ -86,9 +87,12 @@ class Method(Tiling):
         cuts = self.cuts(tiles)
         # A block that takes just one patch needs fewer registers, and the card balances them.
         persists = (like.cut.persists,) if like else (1,) if self.c.weight_gradient else (0, 1)
+        typical = [TYPICAL_STRAYS * operand.streams for operand in (self.x, self.y)]
         if like:
             cuts = cuts.where(cuts.buffers == like.cut.buffers)
-        cuts = self._timed(cuts.paired(Cuts.of(persists=persists, conflicts=(1,))))
+        cuts = self._timed(
+            cuts.paired(Cuts.of(persists=persists, conflicts=(1,), strays=[typical]))
+        )
         cuts = cuts.where((cuts.each > 1) | (cuts.persists == min(persists)))
         return cuts.best(count, cuts.seconds)
 
@@ -99,6 +103,7 @@ class Method(Tiling):
         layouts = [layouts for layouts, _ in arranged]
         cuts.shared = np.array(list(map(self.shared_bytes, singles, layouts)), float)
         cuts.conflicts = np.array([conflicts for _, conflicts in arranged])
+        cuts.strays = np.reshape(list(map(self.strays, layouts)), (-1, 2)).T
         cuts.place = np.arange(len(cuts))
         cuts = self._timed(cuts)
         timed = zip(cuts.seconds.tolist(), cuts.singles(), strict=True)
@@ -240,23 +245,25 @@ class Method(Tiling):
         return cuts.where((cuts.each <= most_patches) & small)
 
     def total_work(
-        self, cuts: Cuts, loop: tuple[Many, Many, Many], setup: Many, closing: Any = 0
+        self, cuts: Cuts, loop: tuple[Many, Many, Many, Many], setup: Many, closing: Any = 0
     ) -> cost.Work:
-        """From a warp's main `loop` on a patch (cycles of arithmetic, all cycles, and wavefronts),
-        and a thread's other instructions: `setup` for the block, and `closing` for each patch."""
+        """From a warp's main `loop` on a patch (steps, cycles of arithmetic, all cycles and
+        wavefronts), and a thread's other instructions: `setup` for the block, and `closing` for
+        each patch."""
         c, (x, y) = self.c, self.patches(cuts)
         chunks: Any = 1
+        copies, strays = self.card.arch >= 80, cuts.strays
+        loads = self.x.moves(x, cuts.threads, copies, strays[0])
         if c.weight_gradient:
-            moves = self._loads(self.x, x, cuts).plus(self._loads(self.y, y, cuts))
+            moves = loads.plus(self.y.moves(y, cuts.threads, copies, strays[1]))
             weights = cuts.groups * cuts.filters * cuts.channels * c.taps
             setup = setup + 80 * np.ceil(weights / cuts.threads)
             others = finish.seconds(c.swapped(), cuts.splits)
         else:
             chunks, others = np.ceil(c.channels / cuts.channels), finish.seconds(c, 1)
-            loads = self._loads(self.x, x, cuts)
             loads = loads.times(chunks)._replace(rows=loads.rows * np.minimum(chunks, cuts.buffers))
-            stores = self.y.moves(y, cuts.threads, may_copy=False)._replace(waits=0 * chunks)
-            moves = loads.plus(stores)
+            stores = self.y.moves(y, cuts.threads, may_copy=False)
+            moves = loads.plus(stores._replace(waits=0 * chunks, written=stores.sectors))
         return cost.Work(
             cuts.blocks,
             cuts.threads,
@@ -274,9 +281,6 @@ class Method(Tiling):
             c.bytes,
             others,
         )
-
-    def _loads(self, operand: Operand, cells: Many, cuts: Cuts) -> cost.Moves:
-        return operand.moves(cells, cuts.threads, may_copy=self.card.arch >= 80)
 
     def cells(self, cut: Cuts) -> list[list[int]]:
         return [cells[:, 0].astype(int).tolist() for cells in self.patches(cut)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -33,7 +34,8 @@ class Layout(NamedTuple):
     periods: Sequence[int]
     pitches: Sequence[Any]
     skews: Sequence[Any]
-    bytes: Any
+    bytes: Any  # from the patch's place, which is `lead` bytes before its first cell
+    lead: int = 0
 
     def offset(self, cell: Sequence[Any]) -> Any:
         sides = zip(cell, self.periods, self.pitches, self.skews, strict=True)
@@ -51,6 +53,7 @@ class Operand:
         last = sizes[lateral] > 1 and 0 < abs(self.strides[lateral]) < abs(strides[-1])
         self.column_dimensions = [CHANNEL, GROUP, WIDTH] if last else [WIDTH]
         self.fastest, self.woven = lateral if last else WIDTH, 1
+        self.streams, self.lead = False, 0
         self.aligned = self._alignment([self.fastest], sizes[lateral] if last else 0)
 
     def _alignment(self, run: list[int], length: int) -> int:
@@ -95,6 +98,34 @@ class Operand:
         self.plain = cell == self.view.dtype and not shuffled
         self.copies = self.plain and self.vector * cell.itemsize >= 4  # with no stop in registers
 
+    def stream(self, firsts: list[int]) -> None:
+        """Patches are loaded asynchronously where they can be. The first starts at these cells.
+
+        A copy of whole units bypasses L1. It fetches a sector twice unless the two halves land in
+        one aligned 32 bytes, so layouts keep each unit in the half that it has in the array.
+        """
+        self.streams = self.copies and self.vector * self.cell.itemsize == UNIT
+        start = self.view.offset + sum(map(operator.mul, firsts, self.strides))
+        self.lead = start * self.cell.itemsize % SECTOR * self.streams
+
+    def strays(self, layout: Layout, steps: list[int]) -> bool:
+        """Whether some units land in the other half after all. Patches are `steps` apart."""
+        size, cells = self.cell.itemsize, layout.cells
+        run = cells[self.inner] * size
+        if not self.streams or run % UNIT or (run == UNIT < abs(self.strides[WIDTH]) * size):
+            return False
+        shifts = [
+            shift
+            for d in DIMENSIONS
+            for shift, occurs in (
+                (layout.pitches[d] - self.strides[d] * size, cells[d] > 1),
+                (layout.skews[d], cells[d] > layout.periods[d]),
+                (steps[d] * self.strides[d] * size, steps[d] < self.sizes[d]),
+            )
+            if occurs
+        ]
+        return any(shift % SECTOR for shift in shifts)
+
     def aligns(self, step: Many) -> Any:
         """Whether patches so far apart along the last axis all start at whole vectors."""
         return step % (self.vector if self.fastest == WIDTH else 1) == 0
@@ -102,7 +133,7 @@ class Operand:
     def vector_for(self, cells: Any) -> Any:
         return np.gcd(np.asarray(cells[self.fastest], int), self.vector)
 
-    def moves(self, cells: Many, threads: Many, may_copy: bool) -> Moves:
+    def moves(self, cells: Many, threads: Many, may_copy: bool, strays: Any = 0) -> Moves:
         """What it takes to move patches of these shapes. With `may_copy` it can be asynchronous."""
         total, vector = cells.prod(0), self.vector_for(cells)
         rows, items = self.rows(cells), total / vector
@@ -122,10 +153,13 @@ class Operand:
             rows=rows * (located + 1),
             columns=np.maximum(items / rows / self.woven, threads),
             items=items,
+            short=items * self.is_short,
+            strays=items * strays,
             handled=total * (not self.plain) + items * (not copies),
             wavefronts=np.maximum(total * self.cell.itemsize / 4, accesses) / 32,
             sectors=runs * np.ceil(run * spacing / SECTOR),
             runs=runs,
+            written=0 * runs,
             waits=np.ceil(items / threads / np.minimum(rows * self.woven, 7)) * (not copies),
         )
 
@@ -153,6 +187,9 @@ class Operand:
             size = size + (cells[WIDTH] - 1) // periods[WIDTH] * skews[WIDTH]
         order = [CHANNEL, GROUP, WIDTH, *planes] + [CHANNEL, GROUP] * (self.inner == WIDTH)
         for d in order[order.index(self.inner) + 1 :]:
+            if self.streams and cells[d] > 1:
+                other_half = (size - self.strides[d] * self.cell.itemsize) % SECTOR == UNIT
+                size = size + UNIT * (other_half & (size > 4 * UNIT))
             if d == self.fastest:
                 # Lanes that move neighbouring vectors take the banks that the last axis leaves.
                 periods[d] = int(self.vector_for(cells))
@@ -164,7 +201,9 @@ class Operand:
             if periods[d] == 1:
                 pitches[d], skews[d] = size + skew * UNIT, 0
             size = size + (cells[d] - 1) * pitches[d] + (cells[d] - 1) // periods[d] * skews[d]
-        return Layout(cells, periods, pitches, skews, rounded_up(size, UNIT))
+        return Layout(
+            cells, periods, pitches, skews, rounded_up(self.lead + size, SECTOR), self.lead
+        )
 
     def constants(self, layout: Layout, extends: bool = False) -> str:
         """The last arguments of `Mover`."""
@@ -182,14 +221,21 @@ class Operand:
         """The fields of `Patch`. `places` are those of the patch and its table."""
         items, itemsize = list(layout.cells), self.view.dtype.itemsize
         items[self.fastest] //= int(self.vector_for(layout.cells))
-        params = []
+        params, (start, table) = [], places
         for d in DIMENSIONS:
             params += [*small_divisor(items[d]), firsts[d], steps[d], self.sizes[d]]
             params += [self.strides[d] * itemsize, layout.pitches[d], layout.skews[d]]
         rows = self.rows(items)
         columns = items[WIDTH] if self.fastest == WIDTH else math.prod(items) // rows
         lanes = (_walking_lanes if self._walks(layout) else _column_lanes)(rows, columns, threads)
-        params += [self.view.offset * itemsize, *places, rows, columns, threads // lanes]
+        params += [
+            self.view.offset * itemsize,
+            start + layout.lead,
+            table,
+            rows,
+            columns,
+            threads // lanes,
+        ]
         return [*params, *small_divisor(lanes)]
 
     def _walks(self, layout: Layout) -> bool:

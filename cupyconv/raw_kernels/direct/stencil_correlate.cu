@@ -189,19 +189,19 @@ KERNEL(stencil_correlate, THREAD_BOUND, 1) {
 #pragma unroll
     for (int i = 0; i < FILTERS * TILE; ++i) sums.start(i, starts[i / TILE]);
   };
-  restart();
+  if (STARTS_ONCE) restart();
   bool has_weights = false;
   auto prepare = [&](Stage) {
     if (!has_weights) load_weights(p, block, w);
     has_weights = true;
   };
   block.for_each_stage(x, w, prepare, [&](Stage stage) {
+    if (!STARTS_ONCE && block.starts_patch(stage)) restart();
     if (active) add_chunk(sums, block, stage, window + stage.buffer, weights);
     if (!block.ends_patch(stage)) return;
     block.write_patch(y, p.scalars, stage, [&](const OutputMover& output, const Digits&) {
       if (active) spill(sums, output, tile, group, filter);
       __syncthreads();
     });
-    restart();
   });
 }

@@ -89,7 +89,8 @@ class StencilCorrelate(Stencil):
         closing = (2.5 if self.across else 1.5) * sums * self.words
         wavefronts = c.channels * cuts.wavefronts * self.row_conflicts(cuts) + sums * self.words
         products = sums * c.channels * c.taps / self.up.prod()
-        loop = products * self.product_cycles, c.channels * cuts.cycles, wavefronts
+        steps = c.channels * np.ceil(self.taps / cuts.box).prod(0)
+        loop = steps, products * self.product_cycles, c.channels * cuts.cycles, wavefronts
         return self.total_work(cuts, loop, setup, closing)
 
     def _lane_pitch(self, cut: Cuts) -> int:

@@ -84,7 +84,8 @@ class StencilWeightGradient(Stencil):
         turns = cuts.turns / cuts.boxes  # each thread takes one box
         closing = (2 if self.across else 8) * self.words * cuts.thread_filters * cuts.box.prod(0)
         wavefronts = turns * cuts.wavefronts * self.row_conflicts(cuts)
-        loop = cuts.turns * cuts.products * self.product_cycles, turns * cuts.cycles, wavefronts
+        arithmetic = cuts.turns * cuts.products * self.product_cycles
+        loop = cuts.turns, arithmetic, turns * cuts.cycles, wavefronts
         return self.total_work(cuts, loop, closing)
 
     def shared_bytes(self, cut: Cuts, layouts: list[Layout]) -> int:

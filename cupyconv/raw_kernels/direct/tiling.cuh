@@ -2,9 +2,9 @@
 // tiling.py is the planner's side.
 //
 // A block keeps to some groups and filters, and takes one patch of positions, or if it PERSISTS
-// every `splits`-th. A *stage* loads one patch of x, for one chunk of channels. A correlation takes
-// all the chunks in turn, and a weight gradient keeps to one. With two BUFFERS, the next stage
-// loads during this one.
+// every `splits`-th. A *stage* loads one patch of x, for one chunk of channels. A CHUNKED
+// correlation takes several chunks in turn, and a weight gradient keeps to one. With two BUFFERS,
+// the next stage loads during this one.
 #pragma once
 #include "patch.cuh"
 
@@ -25,6 +25,9 @@ struct Tiling {
   Filters w;
   View bias;
 };
+
+// Sums that start before the first stage would otherwise hold their registers while it loads.
+constexpr bool STARTS_ONCE = CHUNKED && !PERSISTS;
 
 struct Stage {
   int patch, chunk, buffer;  // the last in bytes from the first buffer
@@ -72,13 +75,14 @@ struct Block {
       bool loads = BUFFERS == 1 || loading.patch < tiling.all_patches;
       Digits of_x = digits(loading, loading.chunk), of_y = digits(loading, filter_block);
       // Each buffer's table lasts for a patch, unless its last chunk is short.
-      bool lasts = !WEIGHT_GRADIENT && InputMover::uses(CHANNEL) && loading.chunk >= BUFFERS &&
+      bool lasts = CHUNKED && loading.chunk >= BUFFERS &&
                    (loading.chunk + 1) * tiling.chunk.value <= channels();
       if (loads && !lasts) {
         input.in(loading.buffer).locate(of_x, tiling.edges.boundary);
         if (WEIGHT_GRADIENT) output.in(loading.buffer).locate(of_y, CONSTANT);
       }
-      if (BUFFERS == 2) prepare(computing), wait_for_patches();
+      if (BUFFERS == 2 && primed) prepare(computing);
+      if (BUFFERS == 2) wait_for_patches();
       else __syncthreads();
       if (loads) {
         input.in(loading.buffer).load(x, of_x, tiling.edges);
@@ -92,8 +96,10 @@ struct Block {
     }
   }
 
+  DEVICE bool starts_patch(Stage stage) const { return !CHUNKED || stage.chunk == 0; }
+
   DEVICE bool ends_patch(Stage stage) const {
-    return !InputMover::uses(CHANNEL) || stage.chunk + 1 == tiling.chunks.value;
+    return !CHUNKED || stage.chunk + 1 == tiling.chunks.value;
   }
 
   // Writes a correlation's patch. `spill(mover, digits)` puts the sums where the stage's x was, and
@@ -140,7 +146,7 @@ struct Block {
 
   DEVICE Stage next(Stage stage) const {
     int buffer = BUFFERS == 2 ? tiling.buffer_bytes - stage.buffer : 0;
-    if (!WEIGHT_GRADIENT && !ends_patch(stage)) return {stage.patch, stage.chunk + 1, buffer};
+    if (!ends_patch(stage)) return {stage.patch, stage.chunk + 1, buffer};
     return {stage.patch + int(tiling.splits), first.chunk, buffer};
   }
 

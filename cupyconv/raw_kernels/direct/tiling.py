@@ -13,19 +13,28 @@ import numpy as np
 from cupyconv.candidate import RESERVED_BYTES, RESULT, SCRATCH, Card, Launch
 from cupyconv.lowering import Correlation, View, sum_type
 from cupyconv.raw_kernels import finish, parameters
-from cupyconv.raw_kernels.direct.patch import DEPTH, UNIT, WIDTH, Layout, Operand, small_divisor
+from cupyconv.raw_kernels.direct.patch import (
+    DEPTH,
+    SECTOR,
+    UNIT,
+    WIDTH,
+    Layout,
+    Operand,
+    small_divisor,
+)
 from cupyconv.raw_kernels.direct.search import Cuts, rounded_up
 from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
 
 
 class Detour(NamedTuple):
-    """Another problem with the same result, and the copies that have to come before it."""
+    """Another problem with the same result, and the launches that come before and after it."""
 
     method: str
     correlation: Correlation
     launches: tuple[Launch, ...]
     scratch: tuple[int, ...]
     seconds: float
+    closing: tuple[Launch, ...] = ()
 
 
 class Tiling(abc.ABC):
@@ -50,6 +59,11 @@ class Tiling(abc.ABC):
             (a.taps, a.stride, a.dilation, a.up, lead * a.up - a.before)
             for a, lead in zip(c.axes, self.leads, strict=True)
         ]
+        self.firsts = [0, 0, 0, *(-lead for lead in self.leads)]
+        if card.arch >= 80:
+            self.x.stream(self.firsts)
+            if c.weight_gradient:
+                self.y.stream([0] * 6)
         columns = np.array(self.lines, float).T[..., None]
         self.taps, self.stride, self.dilation, self.up, self.phase = columns
         self.positions = np.array([c.batch, *self.y.sizes[DEPTH:]], float)[:, None]
@@ -66,6 +80,12 @@ class Tiling(abc.ABC):
         """The cells of x, along each axis, between neighbouring boxes of so many outputs."""
         return [n * a.stride // a.up for n, a in zip(outputs, self.c.axes, strict=True)]
 
+    def _patch_steps(self, x: Layout, y: Layout) -> tuple[list[int], list[int]]:
+        return [*x.cells[:DEPTH], *self.steps(y.cells[DEPTH:])], list(y.cells)
+
+    def strays(self, layouts: Sequence[Layout]) -> list[bool]:
+        return list(map(Operand.strays, (self.x, self.y), layouts, self._patch_steps(*layouts)))
+
     def window_constants(self, tile: Sequence[int], box: Sequence[int]) -> Constants:
         names = ("DEPTH_LINE", "HEIGHT_LINE", "WIDTH_LINE")
         lines = zip(names, self.lines, tile, box, strict=True)
@@ -79,7 +99,7 @@ class Tiling(abc.ABC):
         """
         patches = x.bytes + y.bytes if self.c.weight_gradient else max(x.bytes, y.bytes)
         rows = self.x.rows(x.cells), self.y.rows(y.cells)
-        return [patches, patches + UNIT * rows[0], patches + UNIT * sum(rows)]
+        return [patches, patches + UNIT * rows[0], rounded_up(patches + UNIT * sum(rows), SECTOR)]
 
     def buffer_bytes(self, cut: Cuts, layouts: Sequence[Layout]) -> int:
         size: int = cut.buffers * self._buffer(*layouts)[-1]
@@ -103,14 +123,13 @@ class Tiling(abc.ABC):
             c = route.correlation.swapped()
         filters, tap_strides = w or (c.w, [a.w_stride for a in c.axes])
         x_table, y_table, buffer_bytes = self._buffer(x, y)
-        steps = self.steps(y.cells[DEPTH:])
+        x_steps, y_steps = self._patch_steps(x, y)
         counts = list(map(ceil_div, self.y.sizes, y.cells))
         chunks, patches = ceil_div(c.channels, cut.channels), counts[0] * math.prod(counts[DEPTH:])
 
-        firsts = [0, 0, 0, *(-lead for lead in self.leads)]
-        head = self.x.parameters(x, firsts, [*x.cells[:DEPTH], *steps], [0, x_table], cut.threads)
+        head = self.x.parameters(x, self.firsts, x_steps, [0, x_table], cut.threads)
         places = [x.bytes if c.weight_gradient else 0, y_table]
-        head += self.y.parameters(y, [0] * 6, list(y.cells), places, cut.threads)
+        head += self.y.parameters(y, [0] * 6, y_steps, places, cut.threads)
         for count in (*counts, chunks):
             head += divisor(count)
         for count in (cut.channels, cut.groups, cut.filters):
@@ -125,6 +144,7 @@ class Tiling(abc.ABC):
             "BLENDS": self.blends,
             "BUFFERS": cut.buffers,
             "PERSISTS": cut.persists,
+            "CHUNKED": chunks > 1 and not c.weight_gradient,
             "EXTENDED": c.extends,
             "FILLED": c.fill != 0,
             "INPUT_PATCH": self.x.constants(x, c.extends),
