@@ -29,6 +29,7 @@ MOST_WARPS, MOST_PLANES = 16, 64
 STEP = 8  # words in the sum of one mma
 CHAIN = 9  # mma after which float32 leaves the tensor cores, which truncate
 ISSUE = 0.8  # cycles that any other instruction takes from the mma
+STEP_START = 50  # cycles of waiting for the first operands that other warps do not hide
 CONFLICTS = 1.2  # typical, for a gather
 NO_AXIS = -1
 LANES = np.arange(32)
@@ -127,7 +128,7 @@ class Band(Method):
 
     def price(self, cuts: Cuts, steps: Many) -> Many:
         """Of an output and channel, if a warp takes `steps` steps for eight tiles."""
-        busy = (cuts.step_cycles**3 + (4 * cuts.wavefronts) ** 3) ** (1 / 3)
+        busy = (cuts.step_cycles**3 + (4 * cuts.wavefronts) ** 3) ** (1 / 3) + STEP_START
         blocks = np.ceil(self.c.filters / cuts.filters)
         tiles = self.overhang(cuts.tile * cuts.run) / cuts.tile.prod(0)
         price: Many = busy * steps * blocks * tiles

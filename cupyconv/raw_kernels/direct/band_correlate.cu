@@ -14,8 +14,8 @@ struct Params {
 
 constexpr int PLANES = (COLUMN_TILES - 1) * SLIDE_STEP + SLIDES;
 constexpr int SLIDE_UNITS = ROW_TILES * Format::PLANES * 32;
-// One turn of the main loop is a step, or several that are short.
-constexpr int TURN_STEPS = SLIDES == 1 ? AHEAD : 1, TURN = TURN_STEPS * SLIDES;
+// One turn of the main loop is TURN_STEPS steps, which overlap if they all are WHOLE_TURNS.
+constexpr int TURN = TURN_STEPS * SLIDES;
 using WarpSums = Sums<Sum, ROW_TILES * COLUMN_TILES * 4>;
 
 // The band's fragments for one slide.
@@ -48,7 +48,7 @@ DEVICE void take_steps(const Params& p, WarpSums& sums, Fragments (&ahead)[AHEAD
                               k % COLUMN_OCTETS * p.tiles.lane[1].input);
         entries = load_shared<Pack<int, 2>>(table += 32);
       }
-      if (n < SLIDES || step + n < p.steps)
+      if (WHOLE_TURNS || n == 0 || step + n < p.steps)
 #pragma unroll
         for (int j = 0; j < COLUMN_TILES; ++j) {
           int plane = j * SLIDE_STEP + slide, offset = p.tiles.column[plane].input;

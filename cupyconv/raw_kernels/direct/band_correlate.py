@@ -30,6 +30,7 @@ from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
 
 PACK_SOURCE, PACK_THREADS = ("direct/band_pack.cu", "band_pack"), 128
 MOST_MMA = 600  # in an unrolled step
+TURN_MMA = 0.85  # in several steps that overlap, for each register that a thread has
 MOST_CHAINS = 100
 TILES_KEPT = 4  # for each limit on registers, narrow and not
 NO_PAIRS, ROW_PAIRS, TILE_PAIRS = range(3)
@@ -169,10 +170,13 @@ class BandCorrelate(Band):
         dense = View(slot, c.dtype, start, outer, outer * c.filters, channel)
         params = self.tile_parameters(cut, spread, layouts)
         params += [*small_divisor(cut.tile_warps), cut.steps, self.buffer_bytes(cut, layouts)]
-        turn, constants = cut.ahead if cut.axis == NO_AXIS else cut.slides, self.constants(cut)
+        turn_steps, constants = self._turn_steps(cut), self.constants(cut)
+        turn = turn_steps * cut.slides
         own: Constants = {
             "COLUMN_TILES": cut.column_tiles,
             "AHEAD": cut.ahead,
+            "TURN_STEPS": turn_steps,
+            "WHOLE_TURNS": cut.steps % turn_steps == 0,
             "PAIRS": pairs,
             "CHAIN_SLIDES": int(balanced(turn, CHAIN)),
             "CHAIN": cut.two_levels * max(CHAIN // turn, 1),
@@ -181,6 +185,13 @@ class BandCorrelate(Band):
         launches = (self._packing(cut, dense, constants), *launches)
         scratch = (*scratch, cut.band_bytes + int(self._copy_bytes(cut)))
         return Candidate("direct", self.describe(cut), seconds, launches, scratch)
+
+    def _turn_steps(self, cut: Cuts) -> int:
+        """At least those that are loaded ahead; more, if they are short and make whole turns."""
+        least: int = ceil_div(cut.ahead, cut.slides)
+        mma = cut.row_tiles * cut.column_tiles * cut.slides * self.format.planes
+        most = int(TURN_MMA * cut.registers / mma)
+        return next((n for n in range(most, least, -1) if cut.steps % n == 0), least)
 
     def _pairs(self, cut: Cuts, spread: Spread) -> int:
         """Which of a lane's sums are neighbours in the patch of y."""

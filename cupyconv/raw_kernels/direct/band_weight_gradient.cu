@@ -109,9 +109,10 @@ DEVICE bool are_finite(const WarpSums& sums) {
   return isfinite(all[0] + all[1] + all[2] + all[3]);
 }
 
-// The gradient of one weight, from a warp's sums as [row][slide][entry].
-DEVICE Sum diagonal(const Params& p, const Sum* band, int filter, int channel, Tap tap) {
-  Sum sum = 0;
+// Adds the gradients of one weight of TOGETHER filters, from a warp's sums as [row][slide][entry].
+DEVICE void add_diagonals(const Params& p, Sum* totals, const Sum* band, int filter, int channel,
+                          Tap tap) {
+  Sum sums[TOGETHER] = {};
 #pragma unroll
   for (int i = 0; i < TILE; ++i) {
     Output o(i);
@@ -120,9 +121,12 @@ DEVICE Sum diagonal(const Params& p, const Sum* band, int filter, int channel, T
     int entry = CHANNELS_INNER ? point * p.tiling.chunk.value + channel : channel * WINDOW + point;
     int slide = (SLIDE_AXIS == 0 ? z : y) % SLIDES,
         row = FILTERS_INNER ? i * FILTERS + filter : filter * TILE + i;
-    sum += band[row * p.pitch + slide * p.entry_warps.value * ENTRIES + entry];
+    const Sum* first = band + row * p.pitch + slide * p.entry_warps.value * ENTRIES + entry;
+#pragma unroll
+    for (int j = 0; j < TOGETHER; ++j) sums[j] += first[j * (FILTERS_INNER ? 1 : TILE) * p.pitch];
   }
-  return sum;
+#pragma unroll
+  for (int j = 0; j < TOGETHER; ++j) totals[j] += sums[j];
 }
 
 KERNEL(band_weight_gradient, THREAD_BOUND, 1) {
@@ -176,11 +180,12 @@ KERNEL(band_weight_gradient, THREAD_BOUND, 1) {
   }
   __syncthreads();
 
-  block.write_weights(y, p.scalars, [&](int group, int filter, int channel, Tap tap) {
-    Sum sum = 0;
+  auto add = [&](Sum* totals, int group, int filter, int channel, Tap tap) {
 #pragma unroll 1
     for (int k = 0; k < tile_warps; ++k)
-      sum += diagonal(p, bands + (group * tile_warps + k) * band_pitch, filter, channel, tap);
-    return halved ? 4 * sum : sum;
-  });
+      add_diagonals(p, totals, bands + (group * tile_warps + k) * band_pitch, filter, channel, tap);
+#pragma unroll
+    for (int j = 0; j < TOGETHER; ++j) totals[j] *= halved ? 4 : 1;
+  };
+  block.write_weights<TOGETHER>(y, p.scalars, add);
 }

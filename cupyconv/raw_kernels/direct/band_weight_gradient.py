@@ -23,6 +23,7 @@ from cupyconv.raw_kernels.direct.patch import CHANNEL, UNIT, WIDTH, Layout, Oper
 from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, kind_of, rounded_up, up_to
 
 MOST_STEPS, MOST_COLUMN_TILES = 32, 24
+MOST_TOGETHER = 8  # filters whose gradients a thread writes at once
 RUNS = (8, 7, 6, 4)  # the earlier are preferred
 TILES_KEPT = 4  # for each limit on registers, narrow and not
 BY_CELLS, BY_WORDS, BY_MATRICES = range(3)
@@ -163,6 +164,7 @@ class BandWeightGradient(Band):
         constants = self.constants(cut) | {
             "COLUMN_TILES": cut.column_tiles,
             "RUN": run,
+            "TOGETHER": max(n for n in range(1, MOST_TOGETHER + 1) if cut.filters % n == 0),
             "X_GATHER": cut.x_gather,
             "DY_GATHER": int(
                 self._gather(self.y, cut.filters, cut.tile[2] == spread.lanes[3, 1] == 1)

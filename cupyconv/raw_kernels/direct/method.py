@@ -257,7 +257,9 @@ class Method(Tiling):
         if c.weight_gradient:
             moves = loads.plus(self.y.moves(y, cuts.threads, copies, strays[1]))
             weights = cuts.groups * cuts.filters * cuts.channels * c.taps
-            setup = setup + 80 * np.ceil(weights / cuts.threads)
+            setup = setup + (15 + 80 / np.minimum(cuts.filters, 8)) * np.ceil(
+                weights / cuts.threads
+            )
             others = finish.seconds(c.swapped(), cuts.splits)
         else:
             chunks, others = np.ceil(c.channels / cuts.channels), finish.seconds(c, 1)

@@ -80,7 +80,7 @@ KERNEL(stencil_weight_gradient, THREAD_BOUND, 1) {
   }
   __syncthreads();
 
-  block.write_weights(y, p.scalars, [&](int group, int filter, int channel, Tap tap) {
+  auto add = [&](Value* totals, int group, int filter, int channel, Tap tap) {
     BoxNumber box(tap.z / Depth::BOX, tap.y / Height::BOX, tap.x / Width::BOX);
     BoxTap in_box(tap.z % Depth::BOX, tap.y % Height::BOX, tap.x % Width::BOX);
     int lane =
@@ -88,9 +88,10 @@ KERNEL(stencil_weight_gradient, THREAD_BOUND, 1) {
         channel;
     int count = p.sharers.value / TEAM, step = ACROSS_GROUPS ? int(t.groups.value) : 1;
     int team = (lane * BOXES + box.index()) * count * step + (ACROSS_GROUPS ? group : 0);
-    Value sum = {};
     for (int i = 0; i < count; ++i, team += step)
-      sum = sum + teams[team * PITCH + filter % FILTERS * BOX + in_box.index()];
-    return sum;
-  });
+#pragma unroll
+      for (int f = 0; f < FILTERS; ++f)
+        totals[f] = totals[f] + teams[team * PITCH + f * BOX + in_box.index()];
+  };
+  block.write_weights<FILTERS>(y, p.scalars, add);
 }

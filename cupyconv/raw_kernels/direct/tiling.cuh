@@ -114,20 +114,25 @@ struct Block {
     mover.store(y, of_y, scalars);
   }
 
-  // Writes this split's share of dw: `sum(group, filter, channel, tap)` for the whole block.
-  template <class SumOf>
-  DEVICE void write_weights(Y* dw, const Scalars& scalars, SumOf sum) const {
-    int count = tiling.groups.value * tiling.filters.value * tiling.chunk.value * TAPS;
+  // Writes this split's share of dw, N filters at a time, which then share their index arithmetic.
+  // `add(sums, group, filter, channel, tap)` finds their gradients.
+  template <int N, class Add>
+  DEVICE void write_weights(Y* dw, const Scalars& scalars, Add add) const {
+    int count = u32(tiling.groups.value * tiling.filters.value) / N * tiling.chunk.value * TAPS;
 #pragma unroll 1
     for (int i = threadIdx.x; i < count; i += tiling.threads) {
       Tap tap(u32(i) % TAPS);
-      int group = u32(i) / TAPS, channel = take(group, tiling.chunk);
-      int filter = take(group, tiling.filters);
+      int rest = u32(i) / TAPS, channel = take(rest, tiling.chunk);
+      int group = rest * N, filter = take(group, tiling.filters);
       Index g = first_group() + group, f = first_filter() + filter;
       Index c = first.chunk * tiling.chunk.value + channel;
-      if (g < groups() && f < filters() && c < channels())
-        write(dw + first.patch * tiling.split_stride + tiling.w.at(f, g, c, tap),
-              sum(group, filter, channel, tap), scalars);
+      if (g >= groups() || c >= channels()) continue;
+      Value sums[N] = {};
+      add(sums, group, filter, channel, tap);
+      Y* to = dw + first.patch * tiling.split_stride + tiling.w.at(f, g, c, tap);
+#pragma unroll
+      for (int j = 0; j < N; ++j)
+        if (f + j < filters()) write(advance(to, tiling.w.view.outer, j), sums[j], scalars);
     }
   }
 
