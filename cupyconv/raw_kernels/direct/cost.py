@@ -18,35 +18,35 @@ from cupyconv.raw_kernels.direct.search import Many
 
 REGISTERS = (64, 80, 96, 128, 168, 255)  # the limits that whole warps on each scheduler allow
 # Instructions of one thread.
-PER_ROW = 24.0  # for each of its dimensions
-PER_COLUMN = 21.0
-PER_ITEM = 0.4
-PER_SHORT = 7.8
-PER_CELL = 3.8
+PER_ROW = 26.0  # for each of its dimensions
+PER_COLUMN = 30.0
+PER_ITEM = 0.35
+PER_SHORT = 9.8
+PER_CELL = 3.6
 # Of a warp: the table, and the pass through L1.
-ITEM_WAVEFRONTS = 4.6
-STRAY_WAVEFRONTS = 12.0
+ITEM_WAVEFRONTS = 3.4
+STRAY_WAVEFRONTS = 9.4
 # Of L2, with all multiprocessors at work.
-SECTOR = 1.2
-WRITTEN_SECTOR = 0.69  # in addition
-STRAY_SECTOR = 0.2
-BAND_SECTOR = 0.53  # some are still in L1
+SECTOR = 1.1
+WRITTEN_SECTOR = 0.3  # in addition
+STRAY_SECTOR = 0.25
+BAND_SECTOR = 0.74  # some are still in L1
 # What a byte and a separate run count for, in bytes of a copy.
-MEMORY = 0.78
+MEMORY = 0.8
 RUN = 17.0
-MOVE_DELAY = 2.4  # an instruction's share of its own warp's time
-WAIT = 560.0
-BAND_WAIT = 72.0
-BAND_MISS = 290.0  # in addition, for a band that L1 cannot hold
+MOVE_DELAY = 2.2  # an instruction's share of its own warp's time
+WAIT = 410.0
+BAND_WAIT = 37.0
+BAND_MISS = 190.0  # in addition, for a band that L1 cannot hold
 LEAST_L1 = 28 << 10
-LAST_WAVE = 2.0  # the weight of the room that it leaves
+LAST_WAVE = 2.8  # the weight of the room that it leaves
 # How nearly the longest limit hides the others: at least, and more for each doubling of the
 # resident blocks, for a second buffer, and for each doubling of the waves.
-SHARPNESS = 2.3
-OVERLAP_BLOCKS = 0.49
-OVERLAP_BUFFERS = 0.93
-OVERLAP_WAVES = 0.18
-RAMP = 18000.0  # for a long launch to fill the card, and to drain
+SHARPNESS = 2.5
+OVERLAP_BLOCKS = 0.51
+OVERLAP_BUFFERS = 0.94
+OVERLAP_WAVES = 0.23
+RAMP = 19000.0  # for a long launch to fill the card, and to drain
 
 
 class Rates(NamedTuple):
@@ -73,76 +73,76 @@ class Rates(NamedTuple):
 
 
 STENCIL_CORRELATE = Rates(
-    0.25,
+    0.24,
     1.2,
+    1.4,
     1.1,
-    1.2,
-    0.38,
-    35.0,
-    350.0,
-    230.0,
-    2600.0,
-    1700.0,
-    1300.0,
-    0.07,
-    0.015,
-    0.093,
-    0.085,
-    0.0011,
+    0.65,
+    55.0,
+    120.0,
+    220.0,
+    2800.0,
+    1500.0,
+    2100.0,
+    0.044,
+    0.016,
+    0.13,
+    0.058,
+    0.00094,
 )
 STENCIL_WEIGHT_GRADIENT = Rates(
-    0.32,
-    0.93,
-    1.9,
+    0.28,
+    0.91,
+    1.3,
     1.4,
-    0.39,
+    0.51,
     340.0,
-    470.0,
-    18.0,
-    2600.0,
-    530.0,
-    500.0,
-    0.24,
+    1300.0,
+    17.0,
+    3000.0,
+    450.0,
+    560.0,
+    0.27,
     0.014,
-    0.13,
-    0.015,
-    0.003,
+    0.15,
+    0.016,
+    0.0026,
 )
 BAND_CORRELATE = Rates(
-    0.82,
-    0.69,
-    1.2,
-    1.1,
-    0.64,
-    560.0,
-    25.0,
-    270.0,
-    850.0,
-    180.0,
-    1600.0,
-    0.44,
-    0.00084,
-    0.17,
-    0.0034,
-    0.0061,
+    0.98,
+    0.67,
+    1.3,
+    1.0,
+    0.63,
+    600.0,
+    15.0,
+    240.0,
+    1500.0,
+    240.0,
+    1800.0,
+    0.59,
+    0.00078,
+    0.14,
+    0.0025,
+    0.0056,
 )
 BAND_WEIGHT_GRADIENT = Rates(
-    0.57,
-    0.76,
-    1.6,
-    0.67,
-    0.47,
-    390.0,
-    1600.0,
-    200.0,
-    1100.0,
-    210.0,
-    3300.0,
-    0.17,
-    0.00088,
-    0.066,
-    0.0037,
-    0.018,
+    0.39,
+    0.82,
+    1.0,
+    0.71,
+    0.66,
+    290.0,
+    1500.0,
+    250.0,
+    1200.0,
+    120.0,
+    2400.0,
+    0.28,
+    0.00084,
+    0.059,
+    0.0028,
+    0.048,
 )
 
 

@@ -35,7 +35,7 @@ from cupyconv.raw_kernels.direct.tiling import Tiling
 MOST_THREADS = 256
 MOST_SCRATCH = 64 << 20
 WAVES = np.array([0, 1, 2, 3, 5, 8])  # beyond the fewest that are possible
-SHAPES_KEPT = 3  # for each tile, and each number of tiles in a patch
+SHAPES_KEPT = 6  # for each tile, and each number of tiles in a patch
 TYPICAL_STRAYS = 0.3
 ROW_CELLS, CELL_CYCLES = 24, 3  # for that first choice: what a row costs, and what a cell does
 
