@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 # A launch names its arrays by their place in (first, second, bias, result, None, *scratch).
 FIRST, SECOND, BIAS, RESULT, NOTHING, SCRATCH = range(6)
 RESERVED_BYTES = 1024  # CUDA's own share of each block's shared memory, from sm_80 on
+LEAST_L1 = 28 << 10  # bytes that shared memory cannot take from it
 
 
 class Card(NamedTuple):

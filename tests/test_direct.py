@@ -25,6 +25,7 @@ from support import (
     expected,
     operands,
     planned,
+    widen,
 )
 
 METHODS = ("stencil", "band")
@@ -117,26 +118,28 @@ def test_large_depthwise_filters_copy_channels_last_data(tuned_device, monkeypat
     check(tuned_device, "relayout", case, BFLOAT16, channels_last_view, PASSES[2:])
 
 
-@pytest.mark.parametrize(
-    ("case", "dtype", "direction"),
-    [
-        (((2, 2, 22, 31), (30, 2, 4, 5), {"padding": 2, "stride": 2}), "f4", "grad_input"),
-        (
-            (
-                (1, 36, 9, 21),
-                (4, 18, 3, 3),
-                {"padding": 5, "dilation": 2, "groups": 2, "boundary": "wrap"},
-            ),
-            "f2",
-            "forward",
-        ),
-    ],
-    ids=["upsampled", "wrapped"],
-)
-def test_taps_that_are_added_afterwards(device, method, monkeypatch, case, dtype, direction):
+@pytest.fixture
+def taps_added_afterwards(monkeypatch):
     late = late_taps.added_afterwards
     monkeypatch.setattr(late_taps, "added_afterwards", lambda *a: late(*a)._replace(seconds=-1))
-    check(device, method, case, dtype, passes=[direction])
+
+
+def test_late_taps_of_an_input_gradient(device, method, taps_added_afterwards):
+    options = {"padding": 2, "stride": 2}
+    x, w, dy = operands((2, 2, 22, 31), (30, 2, 4, 5), **options)
+    dy.flat[[0, 333, -1]] = np.inf, np.nan, -np.inf
+    result = run(device, method, "grad_input", map(device.put, (x, w, dy)), **options)
+    assert_close_where_finite(result, expected("grad_input", x, w, dy, **options))
+
+
+def test_late_taps_with_a_boundary_and_a_bias(device, method, taps_added_afterwards):
+    options = {"padding": 5, "dilation": 2, "groups": 2, "boundary": "wrap"}
+    x, w, y = operands((1, 36, 9, 21), (4, 18, 3, 3), "f2", **options)
+    arrays, out = (x, w, np.arange(4, dtype="f2")), channels_last_view(device, y)
+    plan = cc.plan(cc.conv, *map(device.put, arrays), out=out, beta=0.5, **options)
+    assert "launch   late_taps" in str(plan)
+    plan(*map(device.put, arrays), out=out)
+    assert_close(device.get(out), y / 2 + cc.conv(*map(widen, arrays), **options))
 
 
 def test_reversed_and_unaligned_views(device, method):

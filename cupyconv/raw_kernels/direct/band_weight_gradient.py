@@ -19,11 +19,11 @@ from cupyconv.raw_kernels.direct.band import (
     Band,
 )
 from cupyconv.raw_kernels.direct.banks import Access
+from cupyconv.raw_kernels.direct.method import MOST_TOGETHER
 from cupyconv.raw_kernels.direct.patch import CHANNEL, UNIT, WIDTH, Layout, Operand, small_divisor
 from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, kind_of, rounded_up, up_to
 
 MOST_STEPS, MOST_COLUMN_TILES = 32, 24
-MOST_TOGETHER = 8  # filters whose gradients a thread writes at once
 RUNS = (8, 7, 6, 4)  # the earlier are preferred
 TILES_KEPT = 4  # for each limit on registers, narrow and not
 BY_CELLS, BY_WORDS, BY_MATRICES = range(3)

@@ -12,40 +12,39 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupyconv.candidate import RESERVED_BYTES, Card
+from cupyconv.candidate import LEAST_L1, RESERVED_BYTES, Card
 from cupyconv.raw_kernels import finish
 from cupyconv.raw_kernels.direct.search import Many
 
 REGISTERS = (64, 80, 96, 128, 168, 255)  # the limits that whole warps on each scheduler allow
 # Instructions of one thread.
 PER_ROW = 26.0  # for each of its dimensions
-PER_COLUMN = 30.0
-PER_ITEM = 0.35
-PER_SHORT = 9.8
-PER_CELL = 3.6
+PER_COLUMN = 31.0
+PER_ITEM = 0.31
+PER_SHORT = 10.0
+PER_CELL = 3.7
 # Of a warp: the table, and the pass through L1.
-ITEM_WAVEFRONTS = 3.4
-STRAY_WAVEFRONTS = 9.4
+ITEM_WAVEFRONTS = 3.2
+STRAY_WAVEFRONTS = 9.6
 # Of L2, with all multiprocessors at work.
-SECTOR = 1.1
-WRITTEN_SECTOR = 0.3  # in addition
-STRAY_SECTOR = 0.25
-BAND_SECTOR = 0.74  # some are still in L1
+SECTOR = 1.2
+WRITTEN_SECTOR = 0.28  # in addition
+STRAY_SECTOR = 0.23
+BAND_SECTOR = 0.73  # some are still in L1
 # What a byte and a separate run count for, in bytes of a copy.
 MEMORY = 0.8
-RUN = 17.0
+RUN = 18.0
 MOVE_DELAY = 2.2  # an instruction's share of its own warp's time
-WAIT = 410.0
-BAND_WAIT = 37.0
-BAND_MISS = 190.0  # in addition, for a band that L1 cannot hold
-LEAST_L1 = 28 << 10
-LAST_WAVE = 2.8  # the weight of the room that it leaves
+WAIT = 400.0
+BAND_WAIT = 31.0
+BAND_MISS = 210.0  # in addition, for a band that L1 cannot hold
+IN_STEP = 2.7  # waves
 # How nearly the longest limit hides the others: at least, and more for each doubling of the
 # resident blocks, for a second buffer, and for each doubling of the waves.
 SHARPNESS = 2.5
-OVERLAP_BLOCKS = 0.51
-OVERLAP_BUFFERS = 0.94
-OVERLAP_WAVES = 0.23
+OVERLAP_BLOCKS = 0.52
+OVERLAP_BUFFERS = 0.98
+OVERLAP_WAVES = 0.24
 RAMP = 19000.0  # for a long launch to fill the card, and to drain
 
 
@@ -72,77 +71,24 @@ class Rates(NamedTuple):
     wide: float  # for each doubling of the warps that wait for one another
 
 
-STENCIL_CORRELATE = Rates(
-    0.24,
-    1.2,
-    1.4,
-    1.1,
-    0.65,
-    55.0,
-    120.0,
-    220.0,
-    2800.0,
-    1500.0,
-    2100.0,
-    0.044,
-    0.016,
-    0.13,
-    0.058,
-    0.00094,
-)
-STENCIL_WEIGHT_GRADIENT = Rates(
-    0.28,
-    0.91,
-    1.3,
-    1.4,
-    0.51,
-    340.0,
-    1300.0,
-    17.0,
-    3000.0,
-    450.0,
-    560.0,
-    0.27,
-    0.014,
-    0.15,
-    0.016,
-    0.0026,
-)
-BAND_CORRELATE = Rates(
-    0.98,
-    0.67,
-    1.3,
-    1.0,
-    0.63,
-    600.0,
-    15.0,
-    240.0,
-    1500.0,
-    240.0,
-    1800.0,
-    0.59,
-    0.00078,
-    0.14,
-    0.0025,
-    0.0056,
-)
-BAND_WEIGHT_GRADIENT = Rates(
-    0.39,
-    0.82,
-    1.0,
-    0.71,
-    0.66,
-    290.0,
-    1500.0,
-    250.0,
-    1200.0,
-    120.0,
-    2400.0,
-    0.28,
-    0.00084,
-    0.059,
-    0.0028,
-    0.048,
+STENCIL_CORRELATE, STENCIL_WEIGHT_GRADIENT, BAND_CORRELATE, BAND_WEIGHT_GRADIENT = map(
+    Rates,
+    (0.24, 0.26, 0.98, 0.38),  # pipe
+    (1.2, 0.93, 0.68, 0.81),  # arithmetic
+    (1.3, 1.2, 1.3, 1),  # others
+    (1.1, 1.4, 1, 0.73),  # delay
+    (0.65, 0.52, 0.63, 0.68),  # wavefront
+    (89, 330, 590, 300),  # per_stage
+    (90, 1600, 11, 1500),  # per_block
+    (220, 16, 240, 260),  # step
+    (2800, 2900, 1700, 1200),  # stage
+    (1400, 440, 380, 88),  # buffered_stage
+    (2300, 610, 1700, 2200),  # block
+    (0.033, 0.29, 0.59, 0.29),  # transfer
+    (0.015, 0.013, 0.00073, 0.00081),  # unrolled
+    (0.14, 0.15, 0.16, 0.062),  # cramped
+    (0.055, 0.017, 0.0021, 0.0023),  # persistent
+    (0.00087, 0.0023, 0.0058, 0.05),  # wide
 )
 
 
@@ -237,7 +183,7 @@ def seconds(card: Card, rates: Rates, work: Work) -> Many:
 
     waves = np.maximum(queue / work.resident, 1)
     # Few waves stay in step, so that the last takes as long as a whole one.
-    waves += LAST_WAVE * (np.ceil(waves) - waves) / waves
+    waves += (np.ceil(waves) - waves) * np.minimum(IN_STEP / waves, 1)
     queue *= work.patches
     memory = MEMORY * work.memory_bytes + RUN * moves.runs * work.blocks * work.patches
     memory = np.maximum(queue * traffic, memory * (finish.CLOCK / finish.MEMORY_BYTES_PER_SECOND))

@@ -39,7 +39,8 @@ def added_afterwards(c: Correlation, card: Card) -> Detour | None:
     sizes = [size for size, _ in c.output_sizes[:WIDTH]]
     pitch = rounded_up(length, UNIT // dtype.itemsize)
     steps, size = dense_steps([*sizes, pitch]), math.prod(sizes) * pitch * dtype.itemsize
-    if size > min(c.workspace_limit, c.bytes + MOST_SCRATCH):
+    room = min(c.workspace_limit, c.bytes + MOST_SCRATCH)
+    if size > room:
         return None
 
     spread = Axis(last.inputs, length, last.taps, before=last.taps - 1, up=last.taps)
@@ -49,7 +50,7 @@ def added_afterwards(c: Correlation, card: Card) -> Detour | None:
         axes=tuple(a._replace(y_stride=step) for a, step in zip(axes, steps[3:], strict=True)),
         y=View(SCRATCH, dtype, 0, steps[0], steps[1], steps[2]),
         bias=no_bias(c.dtype),
-        workspace_limit=c.workspace_limit - size,
+        workspace_limit=room - size,
     )
     moved = size + c.outputs * c.y.dtype.itemsize
     seconds = finish.LAUNCH_SECONDS + moved / finish.MEMORY_BYTES_PER_SECOND

@@ -33,10 +33,11 @@ from cupyconv.raw_kernels.direct.search import (
 from cupyconv.raw_kernels.direct.tiling import Tiling
 
 MOST_THREADS = 256
+MOST_TOGETHER = 8  # filters whose gradients a thread writes at once
 MOST_SCRATCH = 64 << 20
 WAVES = np.array([0, 1, 2, 3, 5, 8])  # beyond the fewest that are possible
 SHAPES_KEPT = 6  # for each tile, and each number of tiles in a patch
-TYPICAL_STRAYS = 0.3
+TYPICAL_STRAYS = 0.3  # until a patch is laid out; see `Operand.strays`
 ROW_CELLS, CELL_CYCLES = 24, 3  # for that first choice: what a row costs, and what a cell does
 
 
@@ -90,9 +91,8 @@ class Method(Tiling):
         typical = [TYPICAL_STRAYS * operand.streams for operand in (self.x, self.y)]
         if like:
             cuts = cuts.where(cuts.buffers == like.cut.buffers)
-        cuts = self._timed(
-            cuts.paired(Cuts.of(persists=persists, conflicts=(1,), strays=[typical]))
-        )
+        guesses = Cuts.of(persists=persists, conflicts=(1,), strays=[typical])
+        cuts = self._timed(cuts.paired(guesses))
         cuts = cuts.where((cuts.each > 1) | (cuts.persists == min(persists)))
         return cuts.best(count, cuts.seconds)
 
@@ -257,9 +257,8 @@ class Method(Tiling):
         if c.weight_gradient:
             moves = loads.plus(self.y.moves(y, cuts.threads, copies, strays[1]))
             weights = cuts.groups * cuts.filters * cuts.channels * c.taps
-            setup = setup + (15 + 80 / np.minimum(cuts.filters, 8)) * np.ceil(
-                weights / cuts.threads
-            )
+            per_weight = 15 + 80 / np.minimum(cuts.filters, MOST_TOGETHER)
+            setup = setup + per_weight * np.ceil(weights / cuts.threads)
             others = finish.seconds(c.swapped(), cuts.splits)
         else:
             chunks, others = np.ceil(c.channels / cuts.channels), finish.seconds(c, 1)

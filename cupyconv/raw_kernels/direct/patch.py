@@ -66,18 +66,11 @@ class Operand:
     def weave(self) -> None:
         """Move a few channels along with the last axis, where they make no whole vectors."""
         lateral, count = self.fastest, self.sizes[GROUP] * self.sizes[CHANNEL]
-        dense = (self.sizes[lateral], self.strides[lateral], self.strides[WIDTH]) == (
-            count,
-            1,
-            count,
-        )
+        dense = self.strides[lateral] == 1 and self.sizes[lateral] == self.strides[WIDTH] == count
         short = self.aligned * self.view.dtype.itemsize < UNIT // 2
         if lateral != WIDTH and dense and short and count <= MOST_WOVEN:
-            self.fastest, self.woven, self.aligned = (
-                WIDTH,
-                count,
-                self._alignment([lateral, WIDTH], 0),
-            )
+            self.fastest, self.woven = WIDTH, count
+            self.aligned = self._alignment([lateral, WIDTH], 0)
 
     def whole(self, d: int) -> int:
         """The channels, or groups, that a patch has to take together."""
@@ -112,7 +105,8 @@ class Operand:
         """Whether some units land in the other half after all. Patches are `steps` apart."""
         size, cells = self.cell.itemsize, layout.cells
         run = cells[self.inner] * size
-        if not self.streams or run % UNIT or (run == UNIT < abs(self.strides[WIDTH]) * size):
+        alone = run == UNIT < abs(self.strides[WIDTH]) * size  # each has a sector to itself anyway
+        if not self.streams or run % UNIT or alone:
             return False
         shifts = [
             shift
@@ -187,7 +181,7 @@ class Operand:
             size = size + (cells[WIDTH] - 1) // periods[WIDTH] * skews[WIDTH]
         order = [CHANNEL, GROUP, WIDTH, *planes] + [CHANNEL, GROUP] * (self.inner == WIDTH)
         for d in order[order.index(self.inner) + 1 :]:
-            if self.streams and cells[d] > 1:
+            if self.streams and cells[d] > 1:  # see `stream`; a short pitch would grow too much
                 other_half = (size - self.strides[d] * self.cell.itemsize) % SECTOR == UNIT
                 size = size + UNIT * (other_half & (size > 4 * UNIT))
             if d == self.fastest:
@@ -201,9 +195,8 @@ class Operand:
             if periods[d] == 1:
                 pitches[d], skews[d] = size + skew * UNIT, 0
             size = size + (cells[d] - 1) * pitches[d] + (cells[d] - 1) // periods[d] * skews[d]
-        return Layout(
-            cells, periods, pitches, skews, rounded_up(self.lead + size, SECTOR), self.lead
-        )
+        size = rounded_up(self.lead + size, SECTOR)
+        return Layout(cells, periods, pitches, skews, size, self.lead)
 
     def constants(self, layout: Layout, extends: bool = False) -> str:
         """The last arguments of `Mover`."""
@@ -228,15 +221,8 @@ class Operand:
         rows = self.rows(items)
         columns = items[WIDTH] if self.fastest == WIDTH else math.prod(items) // rows
         lanes = (_walking_lanes if self._walks(layout) else _column_lanes)(rows, columns, threads)
-        params += [
-            self.view.offset * itemsize,
-            start + layout.lead,
-            table,
-            rows,
-            columns,
-            threads // lanes,
-        ]
-        return [*params, *small_divisor(lanes)]
+        params += [self.view.offset * itemsize, start + layout.lead, table]
+        return [*params, rows, columns, threads // lanes, *small_divisor(lanes)]
 
     def _walks(self, layout: Layout) -> bool:
         dense = self.fastest == WIDTH and self.strides[WIDTH] == 1

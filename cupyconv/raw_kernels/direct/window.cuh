@@ -1,4 +1,4 @@
-// The filter's geometry, which is compiled in; window.py is the planner's side.
+// The filter's geometry, which is compiled in; tiling.py is the planner's side.
 // A *tile* is the few outputs that are computed together: by one thread in a stencil, and as one
 // column of a banded product. Its *window* is the cells of x that they meet.
 #pragma once

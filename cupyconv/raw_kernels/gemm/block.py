@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupyconv.candidate import RESERVED_BYTES, Card
+from cupyconv.candidate import LEAST_L1, RESERVED_BYTES, Card
 from cupyconv.lowering import Correlation, View
 from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.parameters import Constants, ceil_div
 
 MOST_MERGED = 2  # output phases in one tile
 LOOP_REGISTERS = 52  # addresses, counters and gathered fragments
-LEAST_L1 = 28 << 10
 
 
 class Shape(NamedTuple):
