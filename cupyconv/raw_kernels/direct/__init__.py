@@ -119,4 +119,5 @@ def _typical(c: Correlation) -> Correlation | None:
     if small or c.folds:
         return None
     batch, axes = rounded(c.batch, LEAST_ROUNDED_BATCH), tuple(map(axis, c.axes))
-    return replace(c, batch=batch, axes=axes, x=view(c.x), y=view(c.y))
+    limit = 1 << c.workspace_limit.bit_length() >> 1  # after a detour it varies with the sizes
+    return replace(c, batch=batch, axes=axes, x=view(c.x), y=view(c.y), workspace_limit=limit)

@@ -176,8 +176,8 @@ def seconds(card: Card, rates: Rates, work: Work) -> Many:
     taken = together * work.shared
     missed = work.band_bytes / (work.band_bytes + card.shared_per_multiprocessor - taken + LEAST_L1)
     computing = np.hypot(rates.delay * loop, (BAND_WAIT + BAND_MISS * missed) * work.band_waits)
-    waiting = np.where(work.buffers == 1, rates.stage, rates.buffered_stage) * work.stages
-    waiting += rates.step * work.steps + rates.transfer * traffic + WAIT * moves.waits
+    waiting = rates.step * work.steps + rates.transfer * traffic + WAIT * moves.waits
+    waiting += np.where(work.buffers == 1, rates.stage, rates.buffered_stage) * work.stages
     path = (computing + MOVE_DELAY * moving + waiting) * work.most_patches
     path += MOVE_DELAY * setup + rates.block
 
