@@ -18,34 +18,34 @@ from cupyconv.raw_kernels.direct.search import Many
 
 REGISTERS = (64, 80, 96, 128, 168, 255)  # the limits that whole warps on each scheduler allow
 # Instructions of one thread.
-PER_ROW = 26.0  # for each of its dimensions
-PER_COLUMN = 31.0
+PER_ROW = 29.0  # for each of its dimensions
+PER_COLUMN = 28.0
 PER_ITEM = 0.31
-PER_SHORT = 10.0
-PER_CELL = 3.7
+PER_SHORT = 11.0
+PER_CELL = 3.9
 # Of a warp: the table, and the pass through L1.
-ITEM_WAVEFRONTS = 3.2
-STRAY_WAVEFRONTS = 9.6
+ITEM_WAVEFRONTS = 3.3
+STRAY_WAVEFRONTS = 10.0
 # Of L2, with all multiprocessors at work.
 SECTOR = 1.2
-WRITTEN_SECTOR = 0.28  # in addition
-STRAY_SECTOR = 0.23
-BAND_SECTOR = 0.73  # some are still in L1
+WRITTEN_SECTOR = 0.26  # in addition
+STRAY_SECTOR = 0.19
+BAND_SECTOR = 0.7  # some are still in L1
 # What a byte and a separate run count for, in bytes of a copy.
-MEMORY = 0.8
-RUN = 18.0
-MOVE_DELAY = 2.2  # an instruction's share of its own warp's time
-WAIT = 400.0
-BAND_WAIT = 31.0
-BAND_MISS = 210.0  # in addition, for a band that L1 cannot hold
+MEMORY = 0.81
+RUN = 17.0
+MOVE_DELAY = 1.7  # an instruction's share of its own warp's time
+WAIT = 480.0
+BAND_WAIT = 30.0
+BAND_MISS = 240.0  # in addition, for a band that L1 cannot hold
 IN_STEP = 2.7  # waves
 # How nearly the longest limit hides the others: at least, and more for each doubling of the
 # resident blocks, for a second buffer, and for each doubling of the waves.
 SHARPNESS = 2.5
-OVERLAP_BLOCKS = 0.52
-OVERLAP_BUFFERS = 0.98
-OVERLAP_WAVES = 0.24
-RAMP = 19000.0  # for a long launch to fill the card, and to drain
+OVERLAP_BLOCKS = 0.48
+OVERLAP_BUFFERS = 1.0
+OVERLAP_WAVES = 0.26
+RAMP = 18000.0  # for a long launch to fill the card, and to drain
 
 
 class Rates(NamedTuple):
@@ -73,22 +73,22 @@ class Rates(NamedTuple):
 
 STENCIL_CORRELATE, STENCIL_WEIGHT_GRADIENT, BAND_CORRELATE, BAND_WEIGHT_GRADIENT = map(
     Rates,
-    (0.24, 0.26, 0.98, 0.38),  # pipe
-    (1.2, 0.93, 0.68, 0.81),  # arithmetic
-    (1.3, 1.2, 1.3, 1),  # others
-    (1.1, 1.4, 1, 0.73),  # delay
-    (0.65, 0.52, 0.63, 0.68),  # wavefront
-    (89, 330, 590, 300),  # per_stage
-    (90, 1600, 11, 1500),  # per_block
-    (220, 16, 240, 260),  # step
-    (2800, 2900, 1700, 1200),  # stage
-    (1400, 440, 380, 88),  # buffered_stage
-    (2300, 610, 1700, 2200),  # block
-    (0.033, 0.29, 0.59, 0.29),  # transfer
-    (0.015, 0.013, 0.00073, 0.00081),  # unrolled
-    (0.14, 0.15, 0.16, 0.062),  # cramped
-    (0.055, 0.017, 0.0021, 0.0023),  # persistent
-    (0.00087, 0.0023, 0.0058, 0.05),  # wide
+    (0.24, 0.26, 0.94, 0.42),  # pipe
+    (1.1, 0.94, 0.74, 0.77),  # arithmetic
+    (1.3, 1.4, 1.1, 1.1),  # others
+    (1.5, 1.2, 0.99, 0.82),  # delay
+    (0.71, 0.5, 0.63, 0.64),  # wavefront
+    (94, 370, 550, 360),  # per_stage
+    (180, 870, 9.7, 1800),  # per_block
+    (220, 16, 250, 280),  # step
+    (2400, 2900, 2000, 980),  # stage
+    (830, 350, 940, 81),  # buffered_stage
+    (2900, 560, 2000, 1900),  # block
+    (0.027, 0.57, 0.56, 0.39),  # transfer
+    (0.013, 0.012, 0.00073, 0.00079),  # unrolled
+    (0.13, 0.13, 0.13, 0.044),  # cramped
+    (0.052, 0.015, 0.0024, 0.0022),  # persistent
+    (0.00085, 0.0022, 0.009, 0.048),  # wide
 )
 
 
