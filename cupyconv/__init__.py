@@ -32,4 +32,4 @@ __all__ = [
     "signal",
     "theano",
 ]
-__version__ = "0.3.0"
+__version__ = "0.3.1"
