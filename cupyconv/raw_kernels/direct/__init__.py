@@ -115,9 +115,7 @@ def _typical(c: Correlation) -> Correlation | None:
             a = a._replace(inputs=outputs * a.stride // a.up + 1, outputs=outputs)
         return a._replace(x_stride=stride(a.x_stride), y_stride=stride(a.y_stride))
 
-    # An axis of late taps has an output for each cell and tap, but is no longer for that.
-    longest = max(a.inputs if a.up == a.taps > 2 else a.outputs for a in c.axes)
-    small = c.batch < LEAST_ROUNDED_BATCH and longest < LEAST_ROUNDED
+    small = c.batch < LEAST_ROUNDED_BATCH and max(a.outputs for a in c.axes) < LEAST_ROUNDED
     if small or c.folds:
         return None
     batch, axes = rounded(c.batch, LEAST_ROUNDED_BATCH), tuple(map(axis, c.axes))
