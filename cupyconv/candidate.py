@@ -35,7 +35,7 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     shared_bytes: int
-    arrays: tuple[int, int, int, int]  # the kernel's x, w, bias and y
+    arrays: tuple[int, ...]  # the kernel's x, w, bias, any others, and y
     params: bytes  # the fields of `Params` that follow alpha and beta
 
 

@@ -11,17 +11,17 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from cupyconv.candidate import Candidate, Card, UnsupportedError
+from cupyconv.candidate import SCRATCH, Candidate, Card, UnsupportedError
 from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels import finish
 from cupyconv.raw_kernels.parameters import ceil_div
-from cupyconv.raw_kernels.spectral import steps, tiling
+from cupyconv.raw_kernels.spectral import fused, library, search, tiling
 
 # FFT spreads its error over a tile, so "auto" keeps it for filters where it gains much.
 LEAST_TAPS_FOR_AUTO, LEAST_GAIN_FOR_AUTO = 64, 1.25
 MOST_PIECES, MOST_PIECES_FOR_AUTO = 4096, 128
 MOST_BYTES = 2**33  # of a piece, which keeps its offsets and cuFFT's counts within 32 bits
-MOST_SHORT = tiling.SIZES[-1] // 2  # of outputs and taps on an axis, the fewer must fit one tile
+MOST_SHORT = library.SIZES[-1] // 2  # of outputs and taps on an axis, the fewer must fit one tile
 
 
 class Extent(NamedTuple):
@@ -37,6 +37,7 @@ class Layout(NamedTuple):
     splits: int
     tiles: tiling.Tiling
     seconds: float
+    tile_bytes: int
     bytes: int
 
 
@@ -47,6 +48,27 @@ def candidates(lowered: Correlation, card: Card, count: int) -> list[Candidate]:
     if not named and taps < LEAST_TAPS_FOR_AUTO:
         return []
     c = lowered.solved_for_y()
+    return _fused(c, card, count, SCRATCH) or _on_cufft(c, card, named)
+
+
+def _fused(c: Correlation, card: Card, count: int, scratch: int) -> list[Candidate]:
+    if not fused.reaches_every_output(c):
+        return []
+    route = finish.route(c, card, 1, scratch + fused.ARRAYS)
+    limit = c.workspace_limit - sum(route.scratch)
+    return [
+        Candidate(
+            "fft",
+            "overlap-save on fused transforms of " + " x ".join(map(str, steps.t.sizes)),
+            seconds + finish.seconds(c, 1),
+            (*steps.all(rows), *route.launches),
+            (*steps.scratch(rows), *route.scratch),
+        )
+        for seconds, steps, rows in search.offers(route.correlation, card, limit, scratch, count)
+    ]
+
+
+def _on_cufft(c: Correlation, card: Card, named: bool) -> list[Candidate]:
     layout = _layout(c, card, MOST_PIECES if named else MOST_PIECES_FOR_AUTO)
     method = "overlap-save on transforms of " + " x ".join(str(a.size) for a in layout.tiles.cuts)
     if layout.pieces > 1:
@@ -54,18 +76,18 @@ def candidates(lowered: Correlation, card: Card, count: int) -> list[Candidate]:
     seconds = layout.seconds * (1 if named else LEAST_GAIN_FOR_AUTO)
     if layout.bytes > c.workspace_limit:  # the planner drops it, or says how much it needs
         return [Candidate("fft", method, seconds, (), (layout.bytes,))]
-    if layout.tiles.bytes > MOST_BYTES:
+    if layout.tile_bytes > MOST_BYTES:
         raise UnsupportedError("would need too many pieces for this shape")
 
-    route = finish.route(c, card, layout.splits, steps.NEXT_SCRATCH)
+    route = finish.route(c, card, layout.splits, library.NEXT_SCRATCH)
     whole, launches = _extent(c), []
     for split, summed in enumerate(_starts(whole.summed, layout.piece.summed)):
         for free in _starts(whole.free, layout.piece.free):
             piece = _piece(route.correlation, Extent(free, summed), layout.piece)
             piece = replace(piece, y=piece.y.moved(0, 0, 0, split * route.split_stride))
-            launches += steps.Steps(piece, card, tiling.tiling(piece, layout.tiles.cuts)).all()
-    scratch = (*steps.scratch(layout.tiles), *route.scratch)
-    reserve = int(layout.tiles.work_bytes)
+            launches += library.LibrarySteps(piece, card, tiling.tiling(piece, layout.tiles.cuts)).all()
+    scratch = (*library.scratch(c, layout.tiles), *route.scratch)
+    reserve = int(library.work_bytes(c, layout.tiles))
     return [Candidate("fft", method, seconds, (*launches, *route.launches), scratch, reserve)]
 
 
@@ -83,14 +105,15 @@ def _layout(c: Correlation, card: Card, most_pieces: int) -> Layout:
             (a.outputs, a.taps) == (b.outputs, b.taps)
             for a, b in zip(c.axes, first.axes, strict=True)
         ]
-        seconds, tiles = tiling.best(
+        seconds, tiles = library.best(
             first, card, entire, min(c.workspace_limit - partial, MOST_BYTES)
         )
         seconds = apart * splits * seconds + partial / finish.BYTES_PER_SECOND
-        return Layout(piece, apart * splits, splits, tiles, seconds, int(tiles.bytes) + partial)
+        size = int(library.total_bytes(c, tiles))
+        return Layout(piece, apart * splits, splits, tiles, seconds, size, size + partial)
 
     def fits(layout: Layout) -> bool:
-        return layout.bytes <= c.workspace_limit and layout.tiles.bytes <= MOST_BYTES
+        return layout.bytes <= c.workspace_limit and layout.tile_bytes <= MOST_BYTES
 
     taps = [min(a.taps, MOST_SHORT) if a.outputs > MOST_SHORT else a.taps for a in c.axes]
     layout = layout_of(whole._replace(summed=(c.channels, *taps)))
@@ -100,7 +123,7 @@ def _layout(c: Correlation, card: Card, most_pieces: int) -> Layout:
             half
             for half in map(layout_of, _halves(layout.piece))
             if half.splits == layout.splits
-            or 2 * (half.bytes - half.tiles.bytes) <= c.workspace_limit
+            or 2 * (half.bytes - half.tile_bytes) <= c.workspace_limit
         ]
         if not halves:
             break

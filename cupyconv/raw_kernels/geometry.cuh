@@ -67,6 +67,13 @@ DEVICE T load(const T* from, bool present = true) {
   return value;
 }
 
+template <class T>
+DEVICE void store(T* to, T value, bool present = true) {
+  u32 words[4] = {};
+  memcpy(words, &value, sizeof(T));
+  store_if<sizeof(T)>(present, i64(to), words);
+}
+
 // Where an array starts, and its strides, in elements. `outer` is a sample, or a filter.
 struct View {
   i64 offset, outer, group, channel;

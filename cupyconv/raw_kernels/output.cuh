@@ -15,11 +15,12 @@ struct Scalars {
 
 // `Params` is the kernel's own record, and begins with its Scalars. It is one argument because each
 // costs the host time. The assertion catches Python and CUDA drifting apart.
-#define KERNEL(name, ...)                                                                   \
+#define KERNEL(name, ...) KERNEL_WITH(name, , __VA_ARGS__)
+#define KERNEL_WITH(name, more_arrays, ...)                                                 \
   static_assert(sizeof(Params) == sizeof(Scalars) + 8 * PARAM_WORDS);                       \
   extern "C" __global__ void __launch_bounds__(__VA_ARGS__)                                 \
       name(const X* __restrict__ x, const W* __restrict__ w, const Bias* __restrict__ bias, \
-           Y* __restrict__ y, const __grid_constant__ Params p)
+           more_arrays Y* __restrict__ y, const __grid_constant__ Params p)
 
 DEVICE Value bias_at(const Bias* bias, i64 offset) {
   return bias ? convert<Value>(bias[offset]) : Value{};
@@ -40,7 +41,8 @@ DEVICE Y blend(Value biased_sum, Y old, const Scalars& scalars) {
   return convert<Y>(value);
 }
 
-DEVICE void write(Y* to, Value biased_sum, const Scalars& scalars) {
+template <class T>  // so that a kernel whose y is no result need not compile it
+DEVICE void write(T* to, Value biased_sum, const Scalars& scalars) {
   *to = keeps_old(scalars) ? blend<true>(biased_sum, *to, scalars)
                            : blend<false>(biased_sum, {}, scalars);
 }

@@ -87,7 +87,7 @@ def launch(
     source: tuple[str, str],
     card: Card,
     c: Correlation | Numbers,
-    arrays: tuple[View, View, View, View],
+    arrays: tuple[View, ...],
     constants: Constants,
     params: list[int],
     blocks: int,
@@ -95,11 +95,11 @@ def launch(
     shared_bytes: int = 0,
     most_shared_bytes: int = 0,
 ) -> Launch:
-    """Launch the kernel (file, name) on (x, w, bias, y), as a step in computing `c`.
+    """Launch the kernel (file, name) on (x, w, bias, any others, y), as a step in computing `c`.
 
     `most_shared_bytes` is for a kernel whose launches differ in their shared memory.
     """
-    x, w, bias, y = arrays
+    x, w, bias, *_, y = arrays
     words = np.array(params + [0] * (len(params) % 2), np.int64)  # `Params` is aligned to 16 bytes
     compiled_in = {
         "ARCH": card.arch,
@@ -113,5 +113,5 @@ def launch(
         **{name: int(v) if isinstance(v, int) else v for name, v in constants.items()},
     }
     kernel = Kernel(*source, tuple(compiled_in.items()), most_shared_bytes or shared_bytes)
-    places = (x.array, w.array, bias.array, y.array)
+    places = tuple([view.array for view in arrays])
     return Launch(kernel, blocks, threads, shared_bytes, places, words.tobytes())

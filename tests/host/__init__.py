@@ -77,8 +77,8 @@ def load(kernel, device):
     entry.restype = ctypes.c_char_p
 
     def launch(grid, block, args, shared):
-        arrays = [*args[:4], np.frombuffer(args[4].tobytes(), np.uint8)]
-        addresses = (ctypes.c_void_p * 5)(*[None if a is None else a.ctypes.data for a in arrays])
+        arrays = [np.frombuffer(args[-1].tobytes(), np.uint8), *args[:-1]]
+        addresses = (ctypes.c_void_p * 7)(*[None if a is None else a.ctypes.data for a in arrays])
         failure = entry(grid[0], block[0], shared, addresses)
         assert failure is None, f"{kernel.name}: {failure.decode()}"
         for memory in list(_guarded.values()):

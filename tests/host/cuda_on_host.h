@@ -19,7 +19,7 @@ static struct {
 } threadIdx, blockIdx;
 
 namespace host {
-constexpr int MAX_THREADS = 512, MAX_COPIES = 2048, STACK_BYTES = 1 << 16;
+constexpr int MAX_THREADS = 1024, MAX_COPIES = 2048, STACK_BYTES = 1 << 16;
 struct Copy {
   void* to;
   const void* from;
@@ -171,8 +171,11 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a 
 // Instead of math.h, which would double the time of every build.
 #define isfinite __builtin_isfinite
 #define fabsf __builtin_fabsf
-inline float ldexp(float value, int power) { return __builtin_ldexpf(value, power); }
-inline double ldexp(double value, int power) { return __builtin_ldexp(value, power); }
+template <class Real>
+inline void sincospi(Real half_turns, Real* sine, Real* cosine) {
+  long double angle = half_turns * 3.141592653589793238462643L;
+  *sine = __builtin_sinl(angle), *cosine = __builtin_cosl(angle);
+}
 
 #define fabs __builtin_fabs
 // The volatile keeps g++ from fusing a product with a sum.
@@ -311,13 +314,21 @@ static void mma_f64_m8k4(double* d, double a0, double b0) {
   d[0] = sums[0], d[1] = sums[1];
 }
 
-// Follows the kernel's source. `args` holds four array addresses, then that of the record.
+template <class X, class W, class Bias, class Y, class Params>
+static void call(void (*kernel)(X*, W*, Bias*, Y*, Params), void** a, const Params& p) {
+  kernel((X*)a[0], (W*)a[1], (Bias*)a[2], (Y*)a[3], p);
+}
+template <class X, class W, class Bias, class Note, class Y, class Params>
+static void call(void (*kernel)(X*, W*, Bias*, Note*, Note*, Y*, Params), void** a, const Params& p) {
+  kernel((X*)a[0], (W*)a[1], (Bias*)a[2], (Note*)a[3], (Note*)a[4], (Y*)a[5], p);
+}
+
+// Follows the kernel's source. `args` holds the address of the record, then those of the arrays.
 #define HOST_ENTRY(name)                                                                       \
   extern "C" const char* launch(unsigned blocks, int threads, int shared_bytes, void** args) { \
     static Params p;                                                                           \
-    memcpy(&p, args[4], sizeof p);                                                             \
-    static void** a;                                                                           \
-    a = args;                                                                                  \
-    auto entry = [] { name((X*)a[0], (W*)a[1], (Bias*)a[2], (Y*)a[3], p); };                   \
-    return host::launch(entry, blocks, threads, shared_bytes);                                 \
+    memcpy(&p, args[0], sizeof p);                                                             \
+    static void** arrays;                                                                      \
+    arrays = args + 1;                                                                         \
+    return host::launch([] { call(name, arrays, p); }, blocks, threads, shared_bytes);         \
   }

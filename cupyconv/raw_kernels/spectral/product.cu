@@ -1,34 +1,26 @@
-// The sum over channels, as one complex matrix product for each group and frequency, from the
-// bundles' spectra (x) to the sums' (y). It also divides by the size of the transform.
+// The sum over terms, as one complex matrix product for each group and frequency, on plain units.
 // A lane has one frequency, so every access is coalesced and nothing is transposed. A warp owns
 // ROWS x COLUMNS sums, and a block's warps share their operands through L1.
 // A sum of more than CHAIN terms (LONG_SUM) goes on in a compensated one.
-#include "spectral/tiles.cuh"
-
-using Spectrum = Complex<Real>;
+#include "spectral/spectra.cuh"
 
 KERNEL(fft_product, THREADS, LONG_SUM ? 1 : 2) {
   Index group = Index(blockIdx.x) * (THREADS / 32) + int(threadIdx.x / 32);
   if (group >= p.jobs) return;
   Index row = group % ROW_WARPS;
   group /= ROW_WARPS;
-  Index column = take(group, p.chunks) * COLUMNS;
-  row = (row + take(group, p.parts) * ROW_WARPS) * ROWS;
+  Index column = take(group, p.column_parts) * COLUMNS;
+  row = (row + take(group, p.row_parts) * ROW_WARPS) * ROWS;
   Index frequency = take(group, p.spots) * 32 + int(threadIdx.x % 32);
-  Index pitch = is_complex<Value> ? p.cells : p.cells / 2;
-  if (frequency >= pitch || row >= p.rows.value) return;
+  if (frequency >= p.pitch || row >= p.rows) return;
 
-  // Rows and columns past the end repeat the last one, and are not written.
-  Index bundle = p.terms * pitch, data_at[ROWS], filter_at[COLUMNS];
+  Index data_at[ROWS], filter_at[COLUMNS];
 #pragma unroll
-  for (int r = 0; r < ROWS; ++r)
-    data_at[r] = data_bundle(p, group, smaller<Index>(row + r, p.rows.value - 1)) * bundle;
+  for (int r = 0; r < ROWS; ++r) data_at[r] = p.data_at(group, row + r);
 #pragma unroll
-  for (int c = 0; c < COLUMNS; ++c)
-    filter_at[c] =
-        filter_bundle(p, group, smaller<Index>(column + c, p.columns.value - 1)) * bundle;
+  for (int c = 0; c < COLUMNS; ++c) filter_at[c] = p.filter_at(group, column + c);
 
-  const Spectrum* term = (const Spectrum*)x + frequency;
+  const Spectrum *data_term = x + frequency, *filter_term = w + frequency;
   Spectrum sums[ROWS][COLUMNS];
   AccurateSum<Spectrum> totals[ROWS][COLUMNS];
   Index left = p.terms;
@@ -38,12 +30,13 @@ KERNEL(fft_product, THREADS, LONG_SUM ? 1 : 2) {
 #pragma unroll(LONG_SUM ? 8 : 4)
     for (int step = smaller<Index>(left, CHAIN); step > 0; --step) {
       Spectrum data[ROWS], filter[COLUMNS];
-      term = (const Spectrum*)opaque(i64(term));
+      data_term = (const Spectrum*)opaque(i64(data_term));
+      filter_term = (const Spectrum*)opaque(i64(filter_term));
 #pragma unroll
-      for (int r = 0; r < ROWS; ++r) data[r] = load(term + data_at[r]);
+      for (int r = 0; r < ROWS; ++r) data[r] = load(data_term + data_at[r]);
 #pragma unroll
-      for (int c = 0; c < COLUMNS; ++c) filter[c] = load(term + filter_at[c]);
-      term += pitch;
+      for (int c = 0; c < COLUMNS; ++c) filter[c] = load(filter_term + filter_at[c]);
+      data_term += p.pitch, filter_term += p.pitch;
 #pragma unroll
       for (int i = 0; i < ROWS * COLUMNS; ++i) {
         Spectrum &sum = sums[i / COLUMNS][i % COLUMNS], a = data[i / COLUMNS],
@@ -58,13 +51,11 @@ KERNEL(fft_product, THREADS, LONG_SUM ? 1 : 2) {
     left -= CHAIN;
   } while (LONG_SUM && left > 0);
 
-  Real share = 1 / Real(Index(p.transformed));
-  Spectrum* to = (Spectrum*)y + frequency;
 #pragma unroll
   for (int i = 0; i < ROWS * COLUMNS; ++i) {
     int r = i / COLUMNS, c = i % COLUMNS;
-    if (row + r < p.rows.value && column + c < p.columns.value)
-      to[(data_bundle(p, group, row + r) * p.columns.value + column + c) * pitch] =
-          (LONG_SUM ? totals[r][c].value() : sums[r][c]) * share;
+    if (row + r < p.rows && column + c < p.columns)
+      y[p.sum_at(group, row + r, column + c) + frequency] =
+          LONG_SUM ? totals[r][c].value() : sums[r][c];
   }
 }

@@ -1,14 +1,20 @@
-// Undoes, in the tiles of sums (y), what gather.cu and rescale.cu did to protect the transforms.
-// It scales back, and adds the non-finite terms to exactly the outputs that they belong to. The
-// marks (bias) let it skip the finite taps 32 at a time. On ordinary data it leaves at once.
+// Adds the terms that the transforms left out, those with a non-finite factor, to exactly the
+// outputs (y) that they belong to. Any such term decides its sum, so it can come last.
+// A job is a patch of outputs in one tile. The block looks through the cells of x and w that reach
+// the patch, and marks the non-finite ones in words of 32; each output then visits only those.
+// On ordinary data it reads the notes and leaves.
 #include "spectral/tiles.cuh"
 
-// 32 bits of a bundle's mask, from this cell on.
-DEVICE u32 bits_from(const Params& p, const Marks* marks, Index cell) {
-  if (!marks->nonfinite || cell >= p.cells) return 0;
-  const u32* words = marks->bits + cell / 32;
-  return (u64(words[1]) << 32 | words[0]) >> cell % 32;
-}
+struct Params {
+  Scalars scalars;
+  Count jobs, blocks, terms;
+  Divisor columns, patches[RANK], patch[RANK];
+  Divisor data_words[RANK], filter_words[RANK];  // to look through, on each axis
+  Geometry geometry;
+  Side data, filter, result;
+};
+
+constexpr int LAST = RANK - 1, WARPS = THREADS / 32;
 
 template <class T>
 DEVICE bool is_settled(T sum) {
@@ -16,75 +22,156 @@ DEVICE bool is_settled(T sum) {
   else return sum != sum;
 }
 
-// Adds the non-finite products of one cell of the data tiles and one of the filter tiles.
-DEVICE Value add_tap(const Params& p, const Corner& origin, const X* x, const W* w,
-                     const Index* input, const Index* tap, Value sum) {
-  for (Index segment = 0; segment * p.channels.value < p.terms; ++segment) {
-    Corner corner = origin;
-    corner.add_segment(p, segment);
-    i64 x_at, w_at;
-    if (!corner.find<false>(p, input, x_at) || !corner.find<true>(p, tap, w_at)) continue;
-    for (Index c = 0; c < p.channels.value; ++c) {
-      Value a = conjugate_if<CONJUGATE_X>(convert<Value>(x[x_at + c * p.x.channel]));
-      Value b = conjugate_if<CONJUGATE_W>(convert<Value>(w[w_at + c * p.w.channel]));
-      if (larger(exponent_of(a), exponent_of(b)) == NONFINITE) sum = sum + a * b;
-      if (is_settled(sum)) return sum;
-    }
-  }
-  return sum;
+DEVICE Index product_of(const Divisor* sizes) {
+  Index product = 1;
+#pragma unroll
+  for (int a = 0; a < RANK; ++a) product *= sizes[a].value;
+  return product;
 }
 
-DEVICE Value add_nonfinite(const Params& p, const Marks* data, const Marks* filter,
-                           const Corner& origin, const X* x, const W* w, const Index* output,
-                           Value sum) {
-  Index tap[RANK] = {}, input[RANK];
-  while (tap[0] < p.lattice[0].box) {
-    Index tap_cell = 0, input_cell = 0;
+struct Job {
+  const Params& p;
+  const X* x;
+  const W* w;
+  Index row, group, column, origin[RANK];
+  u32 data_note, filter_note;
+  Corner data, filter;  // of the term in hand
+
+  DEVICE Job(const Params& p, const X* x, const W* w, const u32* x_notes, const u32* w_notes,
+             Index job)
+      : p(p), x(x), w(w) {
+#pragma unroll
+    for (int a = LAST; a >= 0; --a) origin[a] = take(job, p.patches[a]) * p.patch[a].value;
+    column = take(job, p.columns), data_note = x_notes[job];
+    group = take(job, p.geometry.groups), row = job;
+    filter_note = w_notes[group * p.columns.value + column];
+  }
+
+  DEVICE void output_cell(int output, Index* cell) const {
+    split(output, p.patch, cell);
+#pragma unroll
+    for (int a = 0; a < RANK; ++a) cell[a] += origin[a];
+  }
+
+  // Whether the tile of w (FILTER) or of x has an element in this cell, and its value.
+  template <bool FILTER>
+  DEVICE bool read(const Index* cell, Value& value) const {
+    i64 at;
+    bool present = FILTER ? filter.find(p.filter, cell, at)
+                          : data.find<EXTENDED>(p.data, cell, at, p.geometry.boundary);
+    value = FILTER ? conjugate_if<CONJUGATE_W>(convert<Value>(load(w + at, present)))
+                   : conjugate_if<CONJUGATE_X>(convert<Value>(load(x + at, present)));
+    return present;
+  }
+
+  // The first cell of a word. The search starts in the middle, which reaches the most outputs.
+  template <bool FILTER>
+  DEVICE void word_cell(Index word, Index* cell) const {
+    const Divisor* words = FILTER ? p.filter_words : p.data_words;
+    split(word, words, cell);
 #pragma unroll
     for (int a = 0; a < RANK; ++a) {
-      input[a] = output[a] + tap[a];
-      tap_cell = tap_cell * p.lattice[a].pitch.value + tap[a];
-      input_cell = input_cell * p.lattice[a].pitch.value + input[a];
+      cell[a] += words[a].value / 2;
+      if (cell[a] >= words[a].value) cell[a] -= words[a].value;
+      cell[a] = cell[a] * (a == LAST ? 32 : 1) + (FILTER ? 0 : origin[a]);
     }
-    // Bits that belong to a neighbouring row do no harm: add_tap looks at the values themselves.
-    Index first = tap[RANK - 1];
-    for (u32 bits = bits_from(p, data, input_cell) | bits_from(p, filter, tap_cell); bits;
-         bits &= bits - 1) {
-      tap[RANK - 1] = first + __ffs(bits) - 1, input[RANK - 1] = output[RANK - 1] + tap[RANK - 1];
-      sum = add_tap(p, origin, x, w, input, tap, sum);
-      if (is_settled(sum)) return sum;
-    }
-    tap[RANK - 1] = first + 32;
-#pragma unroll
-    for (int a = RANK - 1; a > 0; --a)
-      if (tap[a] >= p.lattice[a].box) tap[a] = 0, ++tap[a - 1];
   }
-  return sum;
-}
 
-KERNEL(fft_repair, THREADS) {
-  if (!bias[0]) return;
-  for (Index job = blockIdx.x; job < p.jobs; job += p.spots.value) {
-    Index pair = job, cell = take(pair, p.parts) * THREADS + int(threadIdx.x);
-    Index group = pair, column = take(group, p.columns), row = take(group, p.rows);
-    const Marks* data = marks_of(p, bias, data_bundle(p, group, row));
-    const Marks* filter = marks_of(p, bias, filter_bundle(p, group, column));
-    int excess = excess_of(data) + excess_of(filter);
-    bool nonfinite = data->nonfinite || filter->nonfinite, wanted = excess || nonfinite;
-    Index output[RANK];
-    split_cell(p, cell, output);
+  // Adds to one output's sum the terms of the marked cells in a word, which starts at `first`.
+  template <bool FILTER>
+  DEVICE Value add_word(Value sum, const Index* output, const Index* first, u32 bits) const {
+    Index tap[RANK], input[RANK];
 #pragma unroll
-    for (int a = 0; a < RANK; ++a) wanted &= output[a] < p.lattice[a].tile.value;
-    if (!wanted) continue;
-
-    Y* at = y + i64(pair) * p.cells + cell;
-    Value sum = times_power_of_two(*at, excess);
-    if (nonfinite) {
-      Corner origin;
-      const X* sample = x + p.x.at(origin.add_row(p, row), group, 0);
-      const W* weights = w + p.w.at(origin.add_column(p, column), group, 0);
-      sum = add_nonfinite(p, data, filter, origin, sample, weights, output, sum);
+    for (int a = 0; a < RANK; ++a) tap[a] = FILTER ? first[a] : first[a] - output[a];
+#pragma unroll
+    for (int a = 0; a < LAST; ++a)
+      if (!within(tap[a], p.filter.track[a].cells)) return sum;
+    Index start = tap[LAST];
+    if (start < 0) bits = start > -32 ? bits >> -start << -start : 0;
+    for (; bits && !is_settled(sum); bits &= bits - 1) {
+      tap[LAST] = start + __ffs(bits) - 1;
+      if (tap[LAST] >= p.filter.track[LAST].cells) break;
+#pragma unroll
+      for (int a = 0; a < RANK; ++a) input[a] = output[a] + tap[a];
+      Value a, b;
+      if (read<false>(input, a) && read<true>(tap, b)) sum = sum + a * b;
     }
-    *at = sum;
+    return sum;
+  }
+
+  // Looks through one operand's tile, THREADS words at a time. Returns whether all is settled.
+  template <bool FILTER>
+  DEVICE bool search(Value* sums) const {
+    __shared__ u32 words[THREADS], marked[WARPS];
+    __shared__ Index firsts[THREADS][RANK];
+    Index count = product_of(FILTER ? p.filter_words : p.data_words);
+    int lane = threadIdx.x % 32, outputs = product_of(p.patch);
+    for (Index start = 0; start < count; start += THREADS) {
+      word_cell<FILTER>(start + threadIdx.x, firsts[threadIdx.x]);
+      words[threadIdx.x] = 0;
+      if (threadIdx.x < WARPS) marked[threadIdx.x] = 0;
+      __syncthreads();
+      bool found = false;
+#pragma unroll 4
+      for (int i = threadIdx.x / 32; i < smaller<Index>(THREADS, count - start); i += WARPS) {
+        Index cell[RANK];
+        Value value;
+        memcpy(cell, firsts[i], sizeof cell);
+        cell[LAST] += lane;
+        read<FILTER>(cell, value);
+        if (exponent_of(value) == NONFINITE)
+          found = true, atomicOr(words + i, 1u << lane), atomicOr(marked + i / 32, 1u << i % 32);
+      }
+      if (!__syncthreads_or(found)) continue;
+
+      bool open = false;
+      for (int output = threadIdx.x; output < outputs; output += THREADS) {
+        Index cell[RANK];
+        output_cell(output, cell);
+        Value sum = sums[output];
+        for (int m = 0; m < WARPS; ++m)
+          for (u32 some = marked[m]; some && !is_settled(sum); some &= some - 1) {
+            int i = 32 * m + __ffs(some) - 1;
+            sum = add_word<FILTER>(sum, cell, firsts[i], words[i]);
+          }
+        sums[output] = sum, open |= !is_settled(sum);
+      }
+      if (!__syncthreads_or(open)) return true;
+    }
+    return false;
+  }
+
+  DEVICE void run(Y* y) {
+    __shared__ Value sums[MOST_OUTPUTS];  // a thread touches only its own
+    int outputs = product_of(p.patch);
+    for (int output = threadIdx.x; output < outputs; output += THREADS) sums[output] = {};
+    for (Index term = 0; term < p.terms; ++term) {
+      Place place(p.geometry, row, group, column, term);
+      data = Corner::of(p.data, place), filter = Corner::of(p.filter, place);
+      if (data_note & SPOILT && search<false>(sums)) break;
+      if (filter_note & SPOILT && search<true>(sums)) break;
+    }
+    Corner result = Corner::of(p.result, Place(p.geometry, row, group, column, 0));
+    for (int output = threadIdx.x; output < outputs; output += THREADS) {
+      Index cell[RANK];
+      i64 at;
+      output_cell(output, cell);
+      if (sums[output] != Value{} && result.find(p.result, cell, at))
+        y[at] = convert<Y>(convert<Value>(y[at]) + scaled(p.scalars.alpha, sums[output]));
+    }
+  }
+};
+
+NOTED_KERNEL(fft_repair, THREADS) {
+  auto job_of = [&](i64 turn) { return blockIdx.x + turn * p.blocks; };
+  auto is_wanted = [&](i64 turn) {
+    if (job_of(turn) >= p.jobs) return false;
+    Job job(p, x, w, x_notes, w_notes, job_of(turn));
+    return ((job.data_note | job.filter_note) & SPOILT) != 0;
+  };
+  for (i64 first = 0; job_of(first) < p.jobs; first += THREADS) {
+    if (!__syncthreads_or(is_wanted(first + threadIdx.x))) continue;
+    for (i64 turn = first; turn < first + THREADS; ++turn)
+      if (is_wanted(turn)) Job(p, x, w, x_notes, w_notes, job_of(turn)).run(y);
   }
 }

@@ -1,4 +1,4 @@
-"""Cuts a correlation into the tiles that cuFFT transforms: overlap-save, on sub-lattices.
+"""Cuts a correlation into the tiles that are transformed: overlap-save, on sub-lattices.
 
 Stride, dilation and upsampling are taken apart first. On each axis the outputs fall into *phases*
 and the taps into *tap phases*, such that each pair is a dense correlation on evenly spaced inputs.
@@ -10,27 +10,13 @@ from __future__ import annotations
 
 import bisect
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupyconv.candidate import Card
-from cupyconv.lowering import Axis, Correlation, sum_type
+from cupyconv.lowering import Axis, Correlation
 from cupyconv.raw_kernels.parameters import ceil_div
-
-# The sizes that cuFFT transforms at the speed of memory on an H100; 96, 200 and 1280 are among
-# those that it does not. A short list also lets it reuse its kernels for new image sizes.
-SIZES = [1, *range(2, 22, 2), 24, 28, 32, 36, 40, 48, 56, 64, 72, 80, 100, 112, 128, 144, 160, 192]
-SIZES += [2**power for power in range(8, 26)]
-ALIGNMENT = 128  # bytes from one tile to the next come in whole cache lines
-
-# H100, in seconds for each byte of tiles. cuFFT makes one pass over memory for each axis.
-TRANSFORM, COPY, STREAM = 0.8e-12, 0.75e-12, 0.37e-12
-# The passes that an axis of so many bytes costs. A long one does not fit in shared memory.
-PASSES = (8, 64, 2**16, 2**17, 2**18, 2**19), (1.6, 1.0, 1.1, 1.45, 2.0, 4.7)
-PRODUCT_BYTES_PER_SECOND = 1.9e11  # a multiprocessor's multiply-adds, times the bytes of a sum
-TERM_SECONDS = 0.2e-6  # one warp's wait for a term
-HOST_SECONDS = 8e-5  # for all the launches of one piece
 
 
 class Lattice(NamedTuple):
@@ -83,6 +69,11 @@ class Cut(NamedTuple):
     phases: Any
     tap_phases: Any
 
+    @property
+    def filled(self) -> Any:
+        """The cells of a tile that its outputs read."""
+        return np.minimum(self.size, self.tile + self.box - 1)
+
 
 class Tiling(NamedTuple):
     """The matrix product that a correlation becomes; tiles.cuh explains it."""
@@ -92,77 +83,56 @@ class Tiling(NamedTuple):
     rows: Any
     columns: Any
     terms: Any
-    cells: Any  # elements from one tile to the next
-    itemsize: int
 
     @property
-    def bundles(self) -> Any:
-        return self.groups * (self.rows + self.columns)
+    def sizes(self) -> tuple[Any, ...]:
+        return tuple([cut.size for cut in self.cuts])
 
     @property
-    def operand_bytes(self) -> Any:
-        return self.bundles * self.terms * self.cells * self.itemsize
+    def data_tiles(self) -> Any:
+        return self.groups * self.rows * self.terms
 
     @property
-    def sum_bytes(self) -> Any:
-        return self.groups * self.rows * self.columns * self.cells * self.itemsize
+    def filter_tiles(self) -> Any:
+        return self.groups * self.columns * self.terms
 
     @property
-    def mark_words(self) -> Any:
-        return 1 + self.bundles * (self.cells // 32 + 4)
-
-    @property
-    def work_bytes(self) -> Any:
-        """Set aside for cuFFT, which at these sizes needs at most a copy of what it transforms."""
-        return np.maximum(self.operand_bytes, self.sum_bytes)
-
-    @property
-    def bytes(self) -> Any:
-        return self.operand_bytes + self.sum_bytes + 4 * self.mark_words + self.work_bytes
+    def sum_tiles(self) -> Any:
+        return self.groups * self.rows * self.columns
 
 
-def pitches(cuts: tuple[Cut, ...], dtype: np.dtype[Any]) -> list[Any]:
-    """A tile's shape in memory. A real transform of n cells gives n / 2 + 1 complex ones."""
-    return [*[cut.size for cut in cuts[:-1]], cuts[-1].size + 2 * (dtype.kind != "c")]
-
-
-def tiling(c: Correlation, cuts: tuple[Cut, ...]) -> Tiling:
-    itemsize = sum_type(c.dtype).itemsize
-    line = ALIGNMENT // itemsize
+def tiling(c: Correlation, cuts: Sequence[Cut]) -> Tiling:
     tap_phases = math.prod([cut.tap_phases for cut in cuts])
     return Tiling(
-        cuts,
+        tuple(cuts),
         c.groups,
         rows=c.batch * math.prod([cut.phases * cut.tiles for cut in cuts]),
         columns=c.filters * (tap_phases if c.upsamples else 1),
         terms=c.channels
         * math.prod([cut.boxes for cut in cuts])
         * (1 if c.upsamples else tap_phases),
-        cells=ceil_div(math.prod(pitches(cuts, c.dtype)), line) * line,
-        itemsize=itemsize,
     )
 
 
-def best(c: Correlation, card: Card, whole: list[bool], limit: int) -> tuple[float, Tiling]:
-    """The fastest tiling within `limit` bytes and its seconds, or else the smallest.
-
-    An axis is `whole` unless `c` stands for several pieces that lie at different places on it.
-    """
-    options = [_cuts(c, axis, entire) for axis, entire in zip(c.axes, whole, strict=True)]
+def every_tiling(c: Correlation, options: list[list[Cut]]) -> Tiling:
+    """A tiling of arrays, with an axis for the options of each axis."""
     grids = []
-    for place, cuts in enumerate(options):
-        fields = np.array(cuts, float).T
+    for place, some in enumerate(options):
+        fields = np.array(some, float).T
         grids.append(Cut(*fields.reshape(7, -1, *[1] * (len(options) - 1 - place))))
-    many = tiling(c, tuple(grids))
-    times, sizes = _seconds(c, card, many), many.bytes
-    ranking = np.where(sizes <= limit, times, np.inf) if sizes.min() <= limit else sizes
-    index = np.unravel_index(ranking.argmin(), ranking.shape)
-    chosen = tuple([cuts[i] for cuts, i in zip(options, index, strict=True)])
-    return float(times[index]), tiling(c, chosen)
+    return tiling(c, grids)
 
 
-def _cuts(c: Correlation, axis: Axis, whole: bool) -> list[Cut]:
-    """The cuts of an axis that waste less than any with a shorter transform."""
+def tiling_at(c: Correlation, options: list[list[Cut]], flat_index: Any) -> Tiling:
+    index = np.unravel_index(flat_index, list(map(len, options)))
+    return tiling(c, [some[i] for some, i in zip(options, index, strict=True)])
+
+
+def cuts(c: Correlation, axis: Axis, sizes: Sequence[int], whole: bool = True) -> list[Cut]:
+    """The cuts of an axis that waste less than any with a shorter transform.
+
+    The axis is `whole` unless `c` stands for several pieces that lie at different places on it.
+    """
     grid = lattice(axis, c.upsamples)
     places, taps = grid.places, grid.taps
     short, long = sorted((places, taps))
@@ -176,8 +146,10 @@ def _cuts(c: Correlation, axis: Axis, whole: bool) -> list[Cut]:
     least = max(short, 1 + (axis is c.axes[-1]))
     found: list[Cut] = []
     covered = math.inf
-    for size in SIZES[bisect.bisect_left(SIZES, least) :]:
+    for size in sizes[bisect.bisect_left(sizes, least) :]:
         run = long if size >= enough else size - short + 1
+        if run < long and axis is c.axes[-1]:  # then tiles start on whole sectors
+            run -= run % math.gcd(32, 1 << max(run.bit_length() - 6, 0))
         count = ceil_div(long, run)
         if (size + 2) * count < 0.98 * covered:
             covered = (size + 2) * count
@@ -189,18 +161,3 @@ def _cuts(c: Correlation, axis: Axis, whole: bool) -> list[Cut]:
         if count == 1:
             break
     return found
-
-
-def _seconds(c: Correlation, card: Card, t: Tiling) -> Any:
-    passes = sum((cut.size > 1) * np.interp(cut.size * t.itemsize, *PASSES) for cut in t.cuts)
-    tile_bytes = t.groups * t.cells * t.itemsize
-    filter_bytes = tile_bytes * t.columns * t.terms
-    moved = t.operand_bytes + t.sum_bytes
-    copying = (t.operand_bytes - filter_bytes / 2 + c.outputs * t.itemsize) * COPY
-
-    rows, columns = np.ceil(t.rows / 4), np.ceil(t.columns / 4)
-    arithmetic = t.sum_bytes * t.terms / (PRODUCT_BYTES_PER_SECOND * card.multiprocessors)
-    warps = np.ceil(tile_bytes / 256) * rows * columns
-    waiting = np.ceil(warps / (16 * card.multiprocessors)) * t.terms * TERM_SECONDS
-    product = np.maximum(np.hypot(moved * STREAM, arithmetic), waiting)
-    return np.hypot(moved * passes * TRANSFORM + copying + product, HOST_SECONDS)
