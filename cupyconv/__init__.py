@@ -2,6 +2,7 @@
 
 from cupyconv import dnn, ndimage, signal, theano
 from cupyconv.comparison import Comparison
+from cupyconv.linear import Operator
 from cupyconv.ops import (
     clear_caches,
     compare,
@@ -17,6 +18,7 @@ from cupyconv.planner import Plan
 
 __all__ = [
     "Comparison",
+    "Operator",
     "Plan",
     "clear_caches",
     "compare",

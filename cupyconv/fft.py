@@ -1,57 +1,47 @@
-"""The FFT engine: overlap-save on cuFFT, with the channel sum as a product for each frequency.
+"""The FFT engine: overlap-save, with the channel sum as a product for each frequency.
 
-It computes one thing, a correlation; the weight gradient is the swapped one. Where the tiles would
-pass `workspace_limit`, the correlation is cut into pieces that reuse the same scratch in turn.
+It computes one thing, a correlation; the weight gradient is the swapped one. Our own transforms
+are the fast route, and cuFFT the general one: see `raw_kernels/spectral`.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
-from dataclasses import replace
-from typing import NamedTuple
 
 from cupyconv.candidate import SCRATCH, Candidate, Card, UnsupportedError
 from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels import finish
+from cupyconv.raw_kernels.direct import relayout
 from cupyconv.raw_kernels.parameters import ceil_div
-from cupyconv.raw_kernels.spectral import fused, library, search, tiling
+from cupyconv.raw_kernels.spectral import fused, pieces, search
 
 # FFT spreads its error over a tile, so "auto" keeps it for filters where it gains much.
 LEAST_TAPS_FOR_AUTO, LEAST_GAIN_FOR_AUTO = 64, 1.25
 MOST_PIECES, MOST_PIECES_FOR_AUTO = 4096, 128
-MOST_BYTES = 2**33  # of a piece, which keeps its offsets and cuFFT's counts within 32 bits
-MOST_SHORT = library.SIZES[-1] // 2  # of outputs and taps on an axis, the fewer must fit one tile
 
 
-class Extent(NamedTuple):
-    """A size, or a start, on each dimension along which a correlation can be cut."""
-
-    free: tuple[int, ...]  # batch, groups, filters, and each axis's outputs
-    summed: tuple[int, ...]  # channels, and each axis's taps
-
-
-class Layout(NamedTuple):
-    piece: Extent
-    pieces: int
-    splits: int
-    tiles: tiling.Tiling
-    seconds: float
-    tile_bytes: int
-    bytes: int
-
-
-def candidates(lowered: Correlation, card: Card, count: int) -> list[Candidate]:
-    lowered.require_tuned_kind()
-    named = lowered.problem.settings.algo == "fft"
-    taps = math.prod([ceil_div(a.taps, max(a.stride, a.up)) for a in lowered.axes])
+def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
+    c.require_tuned_kind()
+    named = c.problem.settings.algo == "fft"
+    taps = math.prod([ceil_div(a.taps, max(a.stride, a.up)) for a in c.axes])
     if not named and taps < LEAST_TAPS_FOR_AUTO:
         return []
-    c = lowered.solved_for_y()
-    return _fused(c, card, count, SCRATCH) or _on_cufft(c, card, named)
+    found = _fused(c, card, count, SCRATCH)
+    if found and (detour := relayout.channels_first(c, card)):
+        rest = _fused(detour.correlation, card, count, SCRATCH + len(detour.scratch))
+        found += map(detour.around, rest)
+    most_pieces = MOST_PIECES if named else MOST_PIECES_FOR_AUTO
+    try:
+        found.append(pieces.candidate(c.solved_for_y(), card, 1 if found else most_pieces))
+    except UnsupportedError:
+        if not found:
+            raise
+    gain = 1 if named else LEAST_GAIN_FOR_AUTO
+    return [candidate._replace(seconds=gain * candidate.seconds) for candidate in found]
 
 
 def _fused(c: Correlation, card: Card, count: int, scratch: int) -> list[Candidate]:
+    c = c.solved_for_y()
     if not fused.reaches_every_output(c):
         return []
     route = finish.route(c, card, 1, scratch + fused.ARRAYS)
@@ -59,120 +49,10 @@ def _fused(c: Correlation, card: Card, count: int, scratch: int) -> list[Candida
     return [
         Candidate(
             "fft",
-            "overlap-save on fused transforms of " + " x ".join(map(str, steps.t.sizes)),
+            steps.describe(rows),
             seconds + finish.seconds(c, 1),
             (*steps.all(rows), *route.launches),
             (*steps.scratch(rows), *route.scratch),
         )
         for seconds, steps, rows in search.offers(route.correlation, card, limit, scratch, count)
     ]
-
-
-def _on_cufft(c: Correlation, card: Card, named: bool) -> list[Candidate]:
-    layout = _layout(c, card, MOST_PIECES if named else MOST_PIECES_FOR_AUTO)
-    method = "overlap-save on transforms of " + " x ".join(str(a.size) for a in layout.tiles.cuts)
-    if layout.pieces > 1:
-        method += f", in {layout.pieces} pieces"
-    seconds = layout.seconds * (1 if named else LEAST_GAIN_FOR_AUTO)
-    if layout.bytes > c.workspace_limit:  # the planner drops it, or says how much it needs
-        return [Candidate("fft", method, seconds, (), (layout.bytes,))]
-    if layout.tile_bytes > MOST_BYTES:
-        raise UnsupportedError("would need too many pieces for this shape")
-
-    route = finish.route(c, card, layout.splits, library.NEXT_SCRATCH)
-    whole, launches = _extent(c), []
-    for split, summed in enumerate(_starts(whole.summed, layout.piece.summed)):
-        for free in _starts(whole.free, layout.piece.free):
-            piece = _piece(route.correlation, Extent(free, summed), layout.piece)
-            piece = replace(piece, y=piece.y.moved(0, 0, 0, split * route.split_stride))
-            launches += library.LibrarySteps(piece, card, tiling.tiling(piece, layout.tiles.cuts)).all()
-    scratch = (*library.scratch(c, layout.tiles), *route.scratch)
-    reserve = int(library.work_bytes(c, layout.tiles))
-    return [Candidate("fft", method, seconds, (*launches, *route.launches), scratch, reserve)]
-
-
-def _layout(c: Correlation, card: Card, most_pieces: int) -> Layout:
-    """Halve the piece until its tiles fit, each time where that frees the most for its cost."""
-    whole = _extent(c)
-
-    def layout_of(piece: Extent) -> Layout:
-        apart, splits = (
-            math.prod(map(ceil_div, *sizes)) for sizes in zip(whole, piece, strict=True)
-        )
-        partial = splits * finish.bytes_per_split(c) if splits > 1 or c.folds else 0
-        first = _piece(c, Extent(*[(0,) * len(sizes) for sizes in whole]), piece)
-        entire = [
-            (a.outputs, a.taps) == (b.outputs, b.taps)
-            for a, b in zip(c.axes, first.axes, strict=True)
-        ]
-        seconds, tiles = library.best(
-            first, card, entire, min(c.workspace_limit - partial, MOST_BYTES)
-        )
-        seconds = apart * splits * seconds + partial / finish.BYTES_PER_SECOND
-        size = int(library.total_bytes(c, tiles))
-        return Layout(piece, apart * splits, splits, tiles, seconds, size, size + partial)
-
-    def fits(layout: Layout) -> bool:
-        return layout.bytes <= c.workspace_limit and layout.tile_bytes <= MOST_BYTES
-
-    taps = [min(a.taps, MOST_SHORT) if a.outputs > MOST_SHORT else a.taps for a in c.axes]
-    layout = layout_of(whole._replace(summed=(c.channels, *taps)))
-    while not fits(layout) and 2 * layout.pieces <= most_pieces:
-        # No later cut shrinks the partial sums of a split, so they get at most half the room.
-        halves = [
-            half
-            for half in map(layout_of, _halves(layout.piece))
-            if half.splits == layout.splits
-            or 2 * (half.bytes - half.tile_bytes) <= c.workspace_limit
-        ]
-        if not halves:
-            break
-        fitting = list(filter(fits, halves))
-        layout = min(fitting or halves, key=lambda h: h.seconds * (1 if fitting else h.bytes))
-    return layout
-
-
-def _extent(c: Correlation) -> Extent:
-    outputs, taps = zip(*[(axis.outputs, axis.taps) for axis in c.axes], strict=True)
-    return Extent((c.batch, c.groups, c.filters, *outputs), (c.channels, *taps))
-
-
-def _halves(piece: Extent) -> list[Extent]:
-    def halved(sizes: tuple[int, ...]) -> list[tuple[int, ...]]:
-        return [(*sizes[:d], ceil_div(n, 2), *sizes[d + 1 :]) for d, n in enumerate(sizes) if n > 1]
-
-    return [
-        *[piece._replace(free=free) for free in halved(piece.free)],
-        *[piece._replace(summed=summed) for summed in halved(piece.summed)],
-    ]
-
-
-def _starts(whole: tuple[int, ...], piece: tuple[int, ...]) -> list[tuple[int, ...]]:
-    return list(itertools.product(*[range(0, *sizes) for sizes in zip(whole, piece, strict=True)]))
-
-
-def _piece(c: Correlation, start: Extent, size: Extent) -> Correlation:
-    """The part of `c` from `start` on, of up to `size`."""
-    (sample, group, filter, *outputs), (channel, *taps) = start
-    (batch, groups, filters, *output_counts), (channels, *tap_counts) = (
-        [min(most, whole - first) for whole, first, most in zip(*sizes, strict=True)]
-        for sizes in zip(_extent(c), start, size, strict=True)
-    )
-    axes = tuple(
-        a._replace(outputs=n, taps=k, before=a.before - o * a.stride - t * a.dilation)
-        for a, o, t, n, k in zip(c.axes, outputs, taps, output_counts, tap_counts, strict=True)
-    )
-    w_shift = sum(t * a.w_stride for t, a in zip(taps, c.axes, strict=True))
-    y_shift = sum(o * a.y_stride for o, a in zip(outputs, c.axes, strict=True))
-    return replace(
-        c,
-        batch=batch,
-        groups=groups,
-        filters=filters,
-        channels=channels,
-        axes=axes,
-        x=c.x.moved(sample, group, channel),
-        w=c.w.moved(filter, group, channel, w_shift),
-        y=c.y.moved(sample, group, filter, y_shift),
-        bias=c.bias.moved(0, group, filter),
-    )

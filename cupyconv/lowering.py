@@ -246,7 +246,9 @@ def lower(problem: Problem, workspace_limit: int) -> Correlation:
         w = w._replace(offset=sum((axis.taps - 1) * axis.w_stride for axis in axes))
         axes = [axis._replace(w_stride=-axis.w_stride) for axis in axes]
     if unknown == "x":
-        padded = settings.boundary != "constant"
+        # The adjoint of a periodic convolution is periodic itself, and so has nothing to fold.
+        periodic = all(a.stride == 1 and a.inputs == a.outputs for a in axes)
+        padded = settings.boundary != "constant" and not (settings.boundary == "wrap" and periodic)
         axes = [_adjoint(a, pads, padded) for a, pads in zip(axes, problem.padding, strict=True)]
         x, y, w = y, x, _transposed(w)._replace(conjugate=w.dtype.kind == "c")
         channels, filters = filters, channels

@@ -81,11 +81,12 @@ def execute(
     bias: Any,
     shape: Any,
     options: Any,
-    plan: Plan | None = None,
+    substitute: Callable[[Program], Program] | None = None,
 ) -> Any:
     """Run one public call. Every microsecond here shows in a small call. It consumes `options`.
 
     `shape` is the result's shape if the call takes one, or the window of a pooling.
+    `substitute` may give another program for the chosen one.
     """
     given_out, alpha, beta, blends = None, 1, 0, False
     if options:
@@ -98,14 +99,16 @@ def execute(
     bias = None if bias is None else runtime.adopt(bias)
     out = None if given_out is None else runtime.adopt(given_out, writable=True)
     program = _program_for(name, first, second, bias, out, shape, blends, options)
-    if plan is not None:
-        program = plan.substitute(program)
+    if substitute is not None:
+        program = substitute(program)
     if out is None:
         return program.run(first, second, bias, None, alpha, beta)
 
     inputs = first, second, bias
     if endangered := program.endangered(inputs, out):
-        first, second, bias = (a.copy("K") if i in endangered else a for i, a in enumerate(inputs))
+        first, second, bias = (
+            runtime.copy(a) if i in endangered else a for i, a in enumerate(inputs)
+        )
         program = _program_for(name, first, second, bias, out, shape, blends, options)
     program.run(first, second, bias, out, alpha, beta)
     return given_out
@@ -300,9 +303,9 @@ class Plan:
             options["alpha"] = alpha
         if beta is not None:
             options["beta"] = beta
-        return execute(self._name, first, second, bias, self._shape, options, self)
+        return execute(self._name, first, second, bias, self._shape, options, self._substitute)
 
-    def substitute(self, program: Program) -> Program:
+    def _substitute(self, program: Program) -> Program:
         """The planned program, unless the arrays of this call lie otherwise in memory."""
         planned, problem = self.problem, program.problem
         if problem is planned or problem == planned:

@@ -48,9 +48,17 @@ class DeviceProgram:
     """Works out all that it can once, so that a warm call only allocates and launches."""
 
     def __init__(
-        self, problem: AnyProblem, candidate: Candidate, shape: Shape | None = None
+        self,
+        problem: AnyProblem,
+        candidate: Candidate,
+        shape: Shape | None = None,
+        kept: dict[int, Any] | None = None,
     ) -> None:
-        """A new result is given `shape`, if there is one; see `Array.split`."""
+        """A new result is given `shape`, if there is one; see `Array.split`.
+
+        `kept` has arrays that outlive a call, in place of the scratch with these numbers.
+        """
+        self._kept = kept or {}
         result = problem.result if shape is None else problem.result.split(shape)
         assert result.device is not None
         self.problem, self.candidate, self.device = problem, candidate, result.device
@@ -80,7 +88,10 @@ class DeviceProgram:
             out = runtime.empty(*self._allocation)
         arrays: tuple[Any, ...] = (first, second, bias, out, None)
         if self._scratch:
-            arrays += tuple(map(runtime.scratch, self._scratch))
+            given = self._kept.get
+            arrays += tuple(
+                [runtime.scratch(n) if n else given(a) for a, n in enumerate(self._scratch)]
+            )
         for function, grid, block, pick, record, shared in steps:
             function(grid, block, pick(arrays) + record, shared)
         return out
@@ -95,7 +106,8 @@ class DeviceProgram:
         """The candidate's scratch arrays, then one work area for all its calls to a library."""
         jobs = {step.job for step in self.candidate.launches if isinstance(step, Call)}
         areas = [runtime.work_area(job, self.device) for job in jobs]
-        return (*self.candidate.scratch, max(areas)) if areas else self.candidate.scratch
+        sizes = [size * (a not in self._kept) for a, size in enumerate(self.candidate.scratch)]
+        return (*sizes, max(areas)) if areas else tuple(sizes)
 
     @functools.cached_property
     def _plain_steps(self) -> list[tuple[Any, ...]]:

@@ -82,6 +82,20 @@ def upload(array: Any, beside: Any) -> Any:
         return cupy.asarray(array)
 
 
+def copy(array: Any) -> Any:
+    """In the same memory order, and on the same GPU; by itself CuPy would use the current one."""
+    if not is_on_device(array):
+        return array.copy("K")
+    with on_device(signature(array)[3]):
+        return array.copy("K")
+
+
+def wait(array: Any) -> None:
+    """Until the current stream of the array's GPU is done."""
+    with array.device:
+        cupy.cuda.get_current_stream().synchronize()
+
+
 def signature(array: Any) -> tuple[Any, ...]:
     """The fields of `problem.Array`, as a plain tuple because every call builds these."""
     if type(array) is np.ndarray:
@@ -130,11 +144,11 @@ def scratch(size: int) -> Any:
     """Memory that lives until the work now queued on the current stream is done."""
     # A graph replays long after the pool has handed the block to someone else. Under capture,
     # a stream-ordered allocation becomes part of the graph instead.
-    allocate = cupy.cuda.malloc_async if _is_capturing() else cupy.cuda.alloc
+    allocate = cupy.cuda.malloc_async if is_capturing() else cupy.cuda.alloc
     return cupy.ndarray(size, np.uint8, allocate(size))
 
 
-def _is_capturing() -> bool:
+def is_capturing() -> bool:
     stream = cupy.cuda.get_current_stream()
     return bool(stream.ptr and stream.is_capturing())
 
@@ -177,10 +191,10 @@ def work_area(job: Job, device: int) -> int:
 def call(job: Job, device: int, arrays: tuple[Any, ...]) -> None:
     """Queue a library's work on the current stream. The last array is its work area."""
     built, lock = _build(job, device)
-    if _is_capturing():
+    if is_capturing():
         _captured.add(built)
     with lock:
-        built.run(list(map(address, arrays)))
+        built.run([0 if array is None else address(array) for array in arrays])
 
 
 def forget() -> None:

@@ -10,6 +10,7 @@ import cupyconv as cc
 from cupyconv import fft, planner, runtime
 from cupyconv.libraries import cudnn
 from cupyconv.raw_kernels import general
+from cupyconv.raw_kernels.spectral import fused, library, passes, search
 
 import host
 
@@ -98,6 +99,43 @@ def tuned_device(device, only_engine, pretend_card, monkeypatch):
     monkeypatch.setattr(general, "candidate", lambda *args: plain(*args)._replace(seconds=1e9))
     pretend_card(multiprocessors=2)
     return device
+
+
+@pytest.fixture
+def on_cufft(monkeypatch):
+    """Leaves the FFT engine only its general route."""
+    monkeypatch.setattr(fused, "reaches_every_output", lambda c: False)
+    cc.clear_caches()
+    yield
+    cc.clear_caches()
+
+
+@pytest.fixture
+def fused_passes(monkeypatch):
+    """Call it to keep the FFT engine on our own transforms, of one pass or of two."""
+
+    def keep(count):
+        every = search.ranked_shapes
+        monkeypatch.setattr(library, "HOST_SECONDS", 1e9)
+        monkeypatch.setattr(passes, "MOST_BYTES", 1 << 14 if count == 2 else passes.MOST_BYTES)
+        monkeypatch.setattr(search, "LOOKED_AT", 10_000)
+        monkeypatch.setattr(
+            search,
+            "ranked_shapes",
+            lambda *args: [s for s in every(*args) if 1 + bool(s.inner.digits) == count],
+        )
+        cc.clear_caches()
+
+    yield keep
+    cc.clear_caches()
+
+
+@pytest.fixture(params=["cufft", "one pass", "two passes"])
+def fft_route(request, fused_passes):
+    if request.param == "cufft":
+        request.getfixturevalue("on_cufft")
+    else:
+        fused_passes(1 if request.param == "one pass" else 2)
 
 
 @pytest.fixture

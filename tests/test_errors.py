@@ -119,7 +119,7 @@ def test_missing_argument(ones, function, shapes, options, message):
 def test_absurd_padding_is_refused_quickly(device):
     dy, w = device.put(np.ones((1, 1, 4, 4, 4), "f4")), device.put(np.ones((1, 1, 3, 3, 3), "f4"))
     with pytest.raises(ValueError, match="workspace_limit"):
-        cc.conv_grad_input(dy, w, padding="same", dilation=10**9, boundary="wrap")
+        cc.conv_grad_input(dy, w, padding="same", dilation=10**9, boundary="reflect")
 
 
 def test_error_names_the_call_and_the_shapes(ones):

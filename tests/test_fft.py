@@ -1,4 +1,4 @@
-"""The FFT engine: pieces, scaling, non-finite values, and when auto takes it."""
+"""The FFT engine on both routes: pieces, scaling, non-finite values, and when auto takes it."""
 
 import numpy as np
 import pytest
@@ -28,7 +28,7 @@ def plan_of(direction, *arrays, **options):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS // 3))
-def test_random_geometry(device, seed):
+def test_random_geometry(device, on_cufft, seed):
     """Every other case has too little scratch for one piece."""
     rng = np.random.default_rng(seed)
     x_shape, w_shape, options = draw(rng)
@@ -37,14 +37,14 @@ def test_random_geometry(device, seed):
     on_device = [channels_last_view(device, a) if seed % 5 == 0 else device.put(a) for a in arrays]
     roomy = plan_of(direction, *on_device, **options)
     sizes = roomy.candidate.scratch
-    limit = sum(sizes[:3]) // 4 + 4096 + 8 * sum(sizes[3:]) if seed % 2 else None
+    limit = sum(sizes[:5]) // 4 + 4096 + 8 * sum(sizes[5:]) if seed % 2 else None
     result = call(direction, *on_device, algo="fft", workspace_limit=limit, **options)
     assert_close_to_terms([device.get(result)], direction, arrays, **options)
 
 
 @pytest.mark.parametrize("direction", PASSES)
 @pytest.mark.parametrize("options", [{"padding": 4}, {"stride": 2, "dilation": (3, 1)}], ids=str)
-def test_pieces_keep_the_limit_and_apply_alpha_and_beta(device, direction, options):
+def test_pieces_keep_the_limit_and_apply_alpha_and_beta(device, on_cufft, direction, options):
     arrays = operands((2, 2, 70, 61), (3, 2, 7, 9), **options)
     on_device = [device.put(array) for array in arrays]
     wanted = expected(direction, *arrays, **options)
@@ -65,7 +65,7 @@ def test_pieces_keep_the_limit_and_apply_alpha_and_beta(device, direction, optio
     assert_close(device.get(out), 2 * wanted + 3, per_sample=direction != "grad_weight")
 
 
-def test_depthwise_channels_last(device):
+def test_depthwise_channels_last(device, fft_route):
     compare(device, "fft", (2, 20, 17, 5), (5, 9, 8, 1), groups=5, channels_last=True, padding=3)
 
 
@@ -86,7 +86,7 @@ def test_a_large_filter_stays_under_the_limit():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_long_transforms_get_a_work_area_from_the_call(device, dtype):
+def test_long_transforms_get_a_work_area_from_the_call(device, on_cufft, dtype):
     shapes = (2, 1, 700_000), (1, 1, 300_000)
     x, w, _ = map(device.put, operands(*shapes, dtype))
     plan = cc.plan(cc.conv, x, w, algo="fft")
@@ -108,7 +108,7 @@ def test_long_transforms_get_a_work_area_from_the_call(device, dtype):
 
 @pytest.mark.parametrize("shape", [(6,), (15,), (38,), (5, 9), (3, 7, 11)], ids=str)
 @pytest.mark.parametrize("huge", [1e7, 1e32])
-def test_a_huge_sample_spares_its_batch_mates(device, shape, huge):
+def test_a_huge_sample_spares_its_batch_mates(device, on_cufft, shape, huge):
     x, w, dy = operands((5, 1, *shape), (1, 1, *[2] * len(shape)))
     x *= np.array([huge, 1 / huge, 1, huge, 1], "f4").reshape(-1, *[1] * (x.ndim - 1))
     y = device.get(cc.conv(device.put(x), device.put(w), algo="fft"))
@@ -117,7 +117,7 @@ def test_a_huge_sample_spares_its_batch_mates(device, shape, huge):
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_one_bad_sample_reaches_as_many_outputs_as_there_are_taps(device, bad):
+def test_one_bad_sample_reaches_as_many_outputs_as_there_are_taps(device, fft_route, bad):
     x, w = np.ones((1, 1, 1000), "f4"), np.ones((1, 1, 200), "f4")
     x[..., 100] = bad
     y = device.get(cc.conv(device.put(x), device.put(w), padding="same", algo="fft"))
@@ -127,7 +127,7 @@ def test_one_bad_sample_reaches_as_many_outputs_as_there_are_taps(device, bad):
 
 @pytest.mark.parametrize("direction", PASSES)
 @pytest.mark.parametrize("dtype", ["f4", "c8"])
-def test_non_finite_values_in_either_operand(device, direction, dtype):
+def test_non_finite_values_in_either_operand(device, fft_route, direction, dtype):
     options = {"padding": (0, 3), "boundary": "wrap"}
     arrays = operands((3, 2, 9, 150), (4, 2, 2, 37), dtype, **options)
     x, w, dy = arrays

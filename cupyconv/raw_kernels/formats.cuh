@@ -80,6 +80,30 @@ struct SplitFloat {
   }
 };
 
+// The same split with a TF32 remainder, for finite values well within range. Its three products
+// stay accurate even where all terms are equal, as those of a spectrum's peak may be.
+struct FineFloat {
+  using Operand = float;
+  using Sum = float;
+  static constexpr int CHANNELS = 8, PLANES = 2;
+
+  template <bool LEFT, bool TRANSPOSED, bool EXTREME>
+  static DEVICE void encode(const float (&values)[8], u32 (&words)[2][8]) {
+    static_assert(!TRANSPOSED && !EXTREME);
+#pragma unroll
+    for (int c = 0; c < 8; ++c) {
+      words[0][c] = round_to_tf32(values[c]);
+      words[1][c] = __float_as_uint(values[c] - __uint_as_float(words[0][c]));
+    }
+  }
+
+  static DEVICE void multiply(float* d, const u32 (&a)[2][4], const u32 (&b)[2][2]) {
+    mma_tf32(d, a[1], b[0]);
+    mma_tf32(d, a[0], b[1]);
+    mma_tf32(d, a[0], b[0]);
+  }
+};
+
 // float32 in one word: rounded to TF32, or whole on a card without TF32.
 template <bool TF32>
 struct OneWordFloat {

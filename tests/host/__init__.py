@@ -107,6 +107,8 @@ def replacements(card):
         "upload": lambda array, beside: asarray(array),
         "empty": empty,
         "scratch": lambda size: empty(size, np.uint8, None, size),
+        "is_capturing": lambda: False,
+        "wait": lambda array: None,
         "load": load,
         "work_area": lambda job, device: 0,
         "call": libraries.call,

@@ -171,13 +171,10 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a 
 // Instead of math.h, which would double the time of every build.
 #define isfinite __builtin_isfinite
 #define fabsf __builtin_fabsf
-template <class Real>
-inline void sincospi(Real half_turns, Real* sine, Real* cosine) {
-  long double angle = half_turns * 3.141592653589793238462643L;
-  *sine = __builtin_sinl(angle), *cosine = __builtin_cosl(angle);
-}
 
 #define fabs __builtin_fabs
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 // The volatile keeps g++ from fusing a product with a sum.
 inline double __dmul_rn(double a, double b) {
   volatile double product = a * b;
@@ -319,7 +316,8 @@ static void call(void (*kernel)(X*, W*, Bias*, Y*, Params), void** a, const Para
   kernel((X*)a[0], (W*)a[1], (Bias*)a[2], (Y*)a[3], p);
 }
 template <class X, class W, class Bias, class Note, class Y, class Params>
-static void call(void (*kernel)(X*, W*, Bias*, Note*, Note*, Y*, Params), void** a, const Params& p) {
+static void call(void (*kernel)(X*, W*, Bias*, Note*, Note*, Y*, Params), void** a,
+                 const Params& p) {
   kernel((X*)a[0], (W*)a[1], (Bias*)a[2], (Note*)a[3], (Note*)a[4], (Y*)a[5], p);
 }
 

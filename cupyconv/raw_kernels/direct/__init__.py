@@ -39,18 +39,11 @@ def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
     else:
         c = c.in_three_axes()
         found += _tuned(c, card, count, SCRATCH)
-        detour = relayout.channels_first(c, card) or late_taps.added_afterwards(c, card)
+        copies = relayout.is_large_depthwise_gradient(c)
+        detour = (relayout.channels_first if copies else late_taps.added_afterwards)(c, card)
     if detour:
-        found += [
-            Candidate(
-                rest.algo,
-                f"{detour.method}; {rest.method}",
-                detour.seconds + rest.seconds,
-                detour.launches + rest.launches + detour.closing,
-                detour.scratch + rest.scratch,
-            )
-            for rest in _tuned(detour.correlation, card, count, SCRATCH + len(detour.scratch))
-        ]
+        rest = _tuned(detour.correlation, card, count, SCRATCH + len(detour.scratch))
+        found += map(detour.around, rest)
     return found
 
 

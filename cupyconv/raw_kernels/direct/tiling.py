@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from cupyconv.candidate import RESERVED_BYTES, RESULT, SCRATCH, Card, Launch
+from cupyconv.candidate import RESERVED_BYTES, RESULT, SCRATCH, Candidate, Card, Launch
 from cupyconv.lowering import Correlation, View, sum_type
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.direct.patch import (
@@ -35,6 +35,16 @@ class Detour(NamedTuple):
     scratch: tuple[int, ...]
     seconds: float
     closing: tuple[Launch, ...] = ()
+
+    def around(self, rest: Candidate) -> Candidate:
+        """`rest` solves the other problem, with its scratch numbered after this one's."""
+        return Candidate(
+            rest.algo,
+            f"{self.method}; {rest.method}",
+            self.seconds + rest.seconds,
+            self.launches + rest.launches + self.closing,
+            self.scratch + rest.scratch,
+        )
 
 
 class Tiling(abc.ABC):

@@ -4,18 +4,29 @@
 
 using Point = Complex<Real>;
 
-// exp(-2 pi i turn / turns), for the compiler to work out.
-DEVICE constexpr Point root(int turn, int turns) {
-  turn = (turn % turns + turns) % turns;
-  int quarter = (8 * turn + turns) / (2 * turns);
-  double angle = 1.5707963267948966 * (4 * turn - quarter * turns) / turns, cosine = 1, sine = 1;
-  for (int n = sizeof(Real) == 4 ? 12 : 18; n > 0; n -= 2) {
-    cosine = 1 - cosine * angle * angle / (n * (n - 1));
-    sine = 1 - sine * angle * angle / (n * (n + 1));
-  }
-  Real c = cosine, s = sine * angle;
-  return quarter % 2 ? (quarter == 1 ? Point{-s, -c} : Point{s, c})
-                     : (quarter == 2 ? Point{-c, s} : Point{c, -s});
+template <int N>
+constexpr double quarter_turn_term = quarter_turn_term<N - 1> * 1.5707963267948966 / N;
+template <>
+constexpr double quarter_turn_term<0> = 1;
+
+// Every other term of the series of exp(i pi x / 2), from power N on.
+template <int N, class T>
+DEVICE constexpr T series(T square) {
+  constexpr T TERM = quarter_turn_term<N>;
+  if constexpr (N >= (sizeof(T) == 4 ? 9 : 16)) return TERM;
+  else return TERM - square * series<N + 2>(square);
+}
+
+// exp(-2 pi i turn / TURNS), for turn > -TURNS / 8. SMALL promises turn < TURNS / 8.
+// The angle is reduced in integers, which is exact and quicker than sincospi or a table.
+template <class T, u32 TURNS, bool SMALL = false>
+DEVICE constexpr Point root(int turn) {
+  static_assert(TURNS % 4 == 0);
+  u32 quarter = SMALL ? 0 : u32(turn + TURNS / 8) / (TURNS / 4);
+  T x = T(int(turn - quarter * (TURNS / 4))) * T(4.0 / TURNS);
+  Real cosine = series<0>(x * x), sine = x * series<1>(x * x);
+  Point first = quarter & 1 ? Point{-sine, -cosine} : Point{cosine, -sine};
+  return quarter & 2 ? Point{-first.re, -first.im} : first;
 }
 
 // at[j][k] = exp(-2 pi i j (k - SHIFTED / 4) / TURNS)
@@ -24,7 +35,8 @@ struct Roots {
   Point at[JS][KS] = {};
   DEVICE constexpr Roots() {
     for (int j = 0; j < JS; ++j)
-      for (int k = 0; k < KS; ++k) at[j][k] = root(j * (4 * k - SHIFTED), 4 * TURNS);
+      for (int k = 0; k < KS; ++k)
+        at[j][k] = root<double, 4 * TURNS>(4 * TURNS + j * (4 * k - SHIFTED));
   }
 };
 
@@ -79,7 +91,7 @@ DEVICE void dft_of_product(Point (&v)[A * B]) {
     if (A == 2 && !COPRIME && 4 * b % N) {  // six multiply-adds, where the plain way takes eight
       Point top = column[0], bottom = column[1], twiddle = roots.at[1][b];
       column[0] = top + bottom * twiddle.re - times_minus_i(bottom) * twiddle.im;
-      column[1] = top * Real(2) - column[0];
+      column[1] = {fma(top.re, Real(2), -column[0].re), fma(top.im, Real(2), -column[0].im)};
     } else {
 #pragma unroll
       for (int a = 1; a < A && b > 0 && !COPRIME; ++a)
@@ -119,14 +131,15 @@ struct Butterfly {
 #pragma unroll
       for (int j = 1; j < N; ++j) twiddles[j] = roots.at[j][0];
     } else {
-      // This is quicker than a table. Powers of a single root would multiply its rounding error by
-      // up to N, which only float64 can afford.
-      Real half_turns = Real(int(SHIFTED - 4 * k)) * Real(0.5 / N / EARLIER);
+      // Powers of a single root would multiply its rounding error by up to N, which only float64
+      // can afford.
+      constexpr u32 TURNS = 4 * N * EARLIER;
+      int turn = 4 * k - SHIFTED;
+      twiddles[1] = root<Real, TURNS, (N >= 8)>(turn);
 #pragma unroll
-      for (int j = 1; j < N; ++j) {
-        int rest = j % 4 ? (j < 4 ? 1 : j % 4) : 4;
-        if (j == 4 && sizeof(Real) == 8) twiddles[j] = twiddles[2] * twiddles[2];
-        else if (j == rest) sincospi(j * half_turns, &twiddles[j].im, &twiddles[j].re);
+      for (int j = 2; j < N; ++j) {
+        int rest = j < 4 ? 1 : j % 4 ? j % 4 : j > 4 ? 4 : 2;
+        if (j == 4 && sizeof(Real) == 4) twiddles[j] = root<Real, TURNS>(4 * turn);
         else twiddles[j] = twiddles[j - rest] * twiddles[rest];
       }
     }

@@ -9,7 +9,7 @@ skipped.
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 from cupyconv.candidate import NOTHING, Card, Launch
 from cupyconv.lowering import Correlation, View
@@ -21,7 +21,17 @@ from cupyconv.raw_kernels.spectral.tiling import Tiling
 
 ARRAYS = 6  # of scratch
 BATCH_BYTES = 2**30  # more rows than fit this take turns, which costs nothing that shows
-NEIGHBOURS = 8
+NEIGHBOURS = 8  # strips that share cache lines, and so run together
+
+
+class Sweep(NamedTuple):
+    """A pass over some tiles: forward from `source`'s, backward to `sink`'s, or both."""
+
+    outer: bool
+    source: Side | None
+    sink: Side | None
+    x: View
+    y: View
 
 
 def reaches_every_output(c: Correlation) -> bool:
@@ -36,9 +46,9 @@ def live(side: Side, shape: Shape) -> list[range]:
     found = []
     for a, track in enumerate(side.tracks):
         first, end = 0, track.cells
-        if shape.outer.length(a) == 1 and track.step == 1 and not side.extends:
-            if not (track.per_tile or track.per_box):
-                first, end = max(-track.start, 0), min(end, track.size - track.start)
+        alone = track.step == 1 and not (track.per_tile or track.per_box or side.extends)
+        if alone and shape.outer.length(a) == 1:
+            first, end = max(-track.start, 0), min(end, track.size - track.start)
         lanes = shape.outer.passive if a == len(side.tracks) - 1 else 1
         end = max(ceil_div(min(end, shape.inner.length(a)), lanes), 1)
         found.append(range(min(first, end - 1), end))
@@ -54,9 +64,13 @@ class FusedSteps(Steps):
             held(array, self.point) for array in range(scratch + 2, scratch + ARRAYS)
         )
         self.two_passes, self.one_term = bool(shape.inner.digits), t.terms == 1
-        self.data_parts, self.filter_parts, self.result_parts = (
-            math.prod(map(len, live(side, shape))) for side in (self.data, self.filters, self.result)
+        self.data_parts, self.filter_parts, self.result_parts = map(
+            self.parts, (self.data, self.filters, self.result)
         )
+
+    def parts(self, side: Side) -> int:
+        """The blocks that the outer pass has for a tile."""
+        return math.prod(map(len, live(side, self.shape)))
 
     def scratch(self, rows: int) -> tuple[int, ...]:
         """The bytes of each array, if so many rows are taken at a time."""
@@ -65,7 +79,10 @@ class FusedSteps(Steps):
         first = batch.data_tiles * self.data_parts * chunk * self.two_passes
         second = batch.sum_tiles * self.result_parts * chunk * self.two_passes
         if not self.one_term:
-            first, second = max(first, batch.sum_tiles * whole), max(second, batch.data_tiles * whole)
+            first, second = (
+                max(first, batch.sum_tiles * whole),
+                max(second, batch.data_tiles * whole),
+            )
         filter_chunks = t.filter_tiles * self.filter_parts * chunk * self.two_passes
         notes = (
             t.groups * t.rows + batch.data_tiles * self.data_parts,
@@ -80,41 +97,63 @@ class FusedSteps(Steps):
         most = max(min(limit - fixed, max(BATCH_BYTES, fixed)) // (sum(self.scratch(1)) - fixed), 1)
         return int(ceil_div(self.t.rows, ceil_div(self.t.rows, most)))
 
+    def describe(self, rows_at_once: int) -> str:
+        method = "overlap-save on fused transforms of " + " x ".join(map(str, self.t.sizes))
+        batches: int = ceil_div(self.t.rows, rows_at_once)
+        return (
+            method + " in two passes" * self.two_passes + f", in {batches} pieces" * (batches > 1)
+        )
+
     def all(self, rows_at_once: int) -> list[Launch]:
-        launches = self._spectra(self.filters, range(1), self.filter_chunks, self.filter_spectra)
-        for first in range(0, self.t.rows, rows_at_once):
-            launches += self._batch(range(first, min(first + rows_at_once, self.t.rows)))
+        t, launches = self.t, self._launches(self.filter_sweeps(), range(1))
+        forward, backward = self.data_sweeps()
+        for first in range(0, t.rows, rows_at_once):
+            rows = range(first, min(first + rows_at_once, t.rows))
+            launches += self._launches(forward, rows)
+            if not self.one_term:
+                arrays = self.second.array, self.filter_spectra.array, self.first.array
+                batch = t._replace(rows=len(rows))
+                launches.append(product.launch(self.c, self.card, batch, self.shape.points, arrays))
+            launches += self._launches(backward, rows)
         return [*launches, self.repair()]
 
-    def _batch(self, rows: range) -> list[Launch]:
+    def filter_sweeps(self) -> list[Sweep]:
+        return self._to_spectra(self.filters, self.filter_chunks, self.filter_spectra)
+
+    def data_sweeps(self) -> tuple[list[Sweep], list[Sweep]]:
+        """Those before the product's launch, if there is one, and the others."""
         data, result, first, second = self.data, self.result, self.first, self.second
-        if self.one_term and not self.two_passes:
-            return [self._pass(True, rows, data, result, data.view, result.view)]
+        forward = self._to_spectra(data, first, second)
+        backward = [Sweep(True, None, result, second if self.two_passes else first, result.view)]
+        if self.two_passes:
+            backward.insert(0, Sweep(False, None, result, first, second))
         if self.one_term:
-            launches = self._chunks(data, rows, first)
-            launches.append(self._pass(False, rows, data, result, first, second))
-        else:
-            launches = self._spectra(data, rows, first, second)
-            arrays = second.array, self.filter_spectra.array, first.array
-            batch = self.t._replace(rows=len(rows))
-            launches.append(product.launch(self.c, self.card, batch, self.shape.points, arrays))
-            if self.two_passes:
-                launches.append(self._pass(False, rows, None, result, first, second))
-        sums = second if self.two_passes else first
-        return [*launches, self._pass(True, rows, None, result, sums, result.view)]
+            backward[0] = backward[0]._replace(source=data, x=forward.pop().x)
+        return forward, backward
 
-    def _spectra(self, side: Side, rows: range, chunks: View, spectra: View) -> list[Launch]:
+    def tiles_of(self, sweep: Sweep, rows: int) -> tuple[int, int, int]:
+        """How many tiles a sweep takes, and of those how many columns and terms."""
+        columns = 1 if sweep.source is self.data and not sweep.sink else self.t.columns
+        terms = 1 if sweep.sink else self.t.terms
+        return rows * self.t.groups * columns * terms, columns, terms
+
+    def _to_spectra(self, side: Side, chunks: View, spectra: View) -> list[Sweep]:
         if not self.two_passes:
-            return self._chunks(side, rows, spectra)
-        inner = self._pass(False, rows, side, None, chunks, spectra)
-        return [*self._chunks(side, rows, chunks), inner]
+            return [Sweep(True, side, None, side.view, spectra)]
+        return [
+            Sweep(True, side, None, side.view, chunks),
+            Sweep(False, side, None, chunks, spectra),
+        ]
 
-    def _chunks(self, side: Side, rows: range, chunks: View) -> list[Launch]:
-        launch = self._pass(True, rows, side, None, side.view, chunks)
-        notes, bundles, each = self._notes(side, rows)
-        if each == 1:
-            return [launch]
-        return [launch, self.level(chunks, notes, bundles, each, each * self.shape.outer.points, True)]
+    def _launches(self, sweeps: list[Sweep], rows: range) -> list[Launch]:
+        launches = []
+        for sweep in sweeps:
+            launches.append(self._transform(sweep, rows))
+            notes, bundles, each = self._notes(sweep.source, rows)
+            if sweep.outer and not sweep.sink and each > 1:
+                cells = each * self.shape.outer.points
+                launches.append(self.level(sweep.y, notes, bundles, each, cells, scaled=True))
+        return launches
 
     def _notes(self, side: Side | None, rows: range) -> tuple[View, range, int]:
         """The notes of an operand, the bundles in hand, and how many blocks each of those has."""
@@ -124,17 +163,13 @@ class FusedSteps(Steps):
         bundles = range(rows.start * t.groups, rows.stop * t.groups)
         return self.data_notes, bundles, t.terms * self.data_parts
 
-    def _pass(
-        self, outer: bool, rows: range, source: Side | None, sink: Side | None, x: View, y: View
-    ) -> Launch:
-        """Forward from `source`'s tiles, backward to `sink`'s, or both."""
+    def _transform(self, sweep: Sweep, rows: range) -> Launch:
+        outer, source, sink, x, y = sweep
         c, t, shape = self.c, self.t, self.shape
         own, either = shape.outer if outer else shape.inner, source or sink
         assert either
-        columns = 1 if source is self.data and not sink else t.columns
-        terms = 1 if sink else t.terms
-        tiles, ranges = len(rows) * t.groups * columns * terms, live(either, shape)
-        parts = math.prod(map(len, ranges)) if outer else shape.points // own.points
+        (tiles, columns, terms), ranges = self.tiles_of(sweep, len(rows)), live(either, shape)
+        parts = self.parts(either) if outer else shape.points // own.points
         notes, bundles, each = self._notes(source, rows)
         every = t.groups * (t.columns if source is self.filters else t.rows)
         ends = [source or either, sink or either]
@@ -147,7 +182,8 @@ class FusedSteps(Steps):
         params += [end.tracks[0].size * end.tracks[0].stride for end in ends]
         params += self.geometry + ends[0].params + ends[1].params
 
-        block = passes.block(own, self.point.itemsize, bool(source and sink), self.card)
+        registers = passes.REGISTERS[self.point.itemsize][bool(sink) + bool(source and sink)]
+        block = passes.block(own, self.point.itemsize, registers, self.card)
         gap, long_gap, padded = passes.gaps(own, self.point.itemsize)
         reads_array, writes_array = outer and source, outer and sink
         constants: Constants = {
@@ -182,13 +218,13 @@ class FusedSteps(Steps):
             params,
             tiles * parts,
             threads=block.threads,
-            shared=padded * self.point.itemsize * bool(block.shared),
+            shared=padded * self.point.itemsize * (len(own.digits) > 1),
             reach=reach // 2,
         )
 
     def _strips(self, side: Side) -> Side:
         """The chunks of an array's tiles, as the inner pass sees them."""
-        tracks: list[Any] = []
+        tracks: list[Track] = []
         stride = self.shape.outer.points
         for parts in reversed(live(side, self.shape)):
             tracks.insert(0, Track(len(parts), parts.stop, stride, -parts.start))

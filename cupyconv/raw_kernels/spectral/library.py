@@ -43,7 +43,9 @@ def best(c: Correlation, card: Card, whole: list[bool], limit: int) -> tuple[flo
 
 def scratch(c: Correlation, t: Tiling) -> tuple[Any, ...]:
     cells = _cells(c, t)
-    tiles = [n * cells * sum_type(c.dtype).itemsize for n in (t.data_tiles, t.filter_tiles, t.sum_tiles)]
+    tiles = [
+        n * cells * sum_type(c.dtype).itemsize for n in (t.data_tiles, t.filter_tiles, t.sum_tiles)
+    ]
     # A smaller piece may round up otherwise, but no block of gather.cu has less than this.
     notes = (t.terms * (cells // THREADS + 1) + 1) * NOTE.itemsize * t.groups
     return (*tiles, t.rows * notes, t.columns * notes)
@@ -108,7 +110,9 @@ class LibrarySteps(Steps):
         jobs = spots * chunks * (t.terms // c.channels)
         parts = ceil_div(jobs, THREADS)
         params = [jobs, parts, t.terms, self.cells]
-        params += [n for m in (bundles, columns, spots, chunks, *_pitches(c, t)) for n in divisor(m)]
+        params += [
+            n for m in (bundles, columns, spots, chunks, *_pitches(c, t)) for n in divisor(m)
+        ]
         constants: Constants = {
             "RANK": len(c.axes),
             **self.lattice,

@@ -19,11 +19,15 @@ from cupyconv.candidate import RESERVED_BYTES, Card
 from cupyconv.raw_kernels.parameters import ceil_div
 
 SIZES = sorted({1, 2, *[odd << power for odd in (1, 3, 5, 7, 9) for power in range(1, 24)]})
-RADICES = {8: (2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 18, 20), 16: (2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16)}
+RADICES = {
+    8: (2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 18, 20),
+    16: (2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 16),
+}
 LEAST_POINTS = 256  # of a block
 MOST_BYTES = 160 << 10  # of a block
 BANK_BYTES, STATIC_BYTES = 128, 512
-REGISTERS = {8: (56, 80), 16: (96, 168)}
+# For a thread of a pass that goes forward, backward, or both ways; by the bytes of a point.
+REGISTERS = {8: (56, 64, 80), 16: (96, 128, 168)}
 LANES = (16, 32)
 STRIP_BYTES = (32, 64, 128, 256, 512, 1024, 2048)
 
@@ -58,7 +62,6 @@ class Shape(NamedTuple):
 class Block(NamedTuple):
     threads: int
     resident: int  # blocks on a multiprocessor
-    shared: int  # bytes
 
 
 def most_points(card: Card, point_bytes: int) -> int:
@@ -67,7 +70,6 @@ def most_points(card: Card, point_bytes: int) -> int:
     return min(room * 3 // 4, MOST_BYTES) // point_bytes
 
 
-@functools.lru_cache(maxsize=1024)
 def shapes(sizes: tuple[int, ...], real: bool, point_bytes: int, most: int) -> list[Shape]:
     """The ways to transform a tile with blocks of up to `most` points."""
     found = []
@@ -135,21 +137,25 @@ def _radices(length: int, point_bytes: int) -> tuple[int, ...]:
     return min(ways, key=lambda radices: (len(radices), radices), default=())
 
 
+def resident(p: Pass, point_bytes: int, card: Card) -> int:
+    """The blocks that a multiprocessor has shared memory for, gaps included."""
+    shared = p.points * point_bytes * (len(p.digits) > 1) * 9 // 8
+    return min(card.shared_per_multiprocessor // (shared + RESERVED_BYTES + STATIC_BYTES), 16)
+
+
 @functools.lru_cache(maxsize=4096)
-def block(p: Pass, point_bytes: int, both_ways: bool, card: Card) -> Block:
+def block(p: Pass, point_bytes: int, registers: int, card: Card) -> Block:
     """The threads that leave the fewest idle, while the card holds as many as registers allow."""
-    shared = p.points * point_bytes * (len(p.digits) > 1)
-    by_memory = card.shared_per_multiprocessor // (shared * 9 // 8 + RESERVED_BYTES + STATIC_BYTES)
+    by_memory = resident(p, point_bytes, card)
     largest = max(radix for _, radix in p.digits)
-    most = 2**16 // (REGISTERS[point_bytes][both_ways] * max(largest, 16) // 16)
+    most = 2**16 // (registers * max(largest, 16) // 16)
 
     def busy(threads: int) -> float:
-        resident = min(by_memory, most // threads, 16)
         turns = sum(ceil_div(p.points // radix, threads) * radix for _, radix in p.digits)
-        return resident * len(p.digits) * p.points / turns
+        return min(by_memory, most // threads) / turns
 
     threads = max(range(32, min(most, 1024) + 1, 32), key=busy)
-    return Block(threads, min(by_memory, most // threads, 16), shared)
+    return Block(threads, min(by_memory, most // threads))
 
 
 @functools.lru_cache(maxsize=1024)

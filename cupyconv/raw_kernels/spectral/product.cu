@@ -6,13 +6,12 @@
 
 KERNEL(fft_product, THREADS, LONG_SUM ? 1 : 2) {
   Index group = Index(blockIdx.x) * (THREADS / 32) + int(threadIdx.x / 32);
-  if (group >= p.jobs) return;
   Index row = group % ROW_WARPS;
   group /= ROW_WARPS;
   Index column = take(group, p.column_parts) * COLUMNS;
   row = (row + take(group, p.row_parts) * ROW_WARPS) * ROWS;
   Index frequency = take(group, p.spots) * 32 + int(threadIdx.x % 32);
-  if (frequency >= p.pitch || row >= p.rows) return;
+  if (group >= p.groups || frequency >= p.pitch || row >= p.rows) return;
 
   Index data_at[ROWS], filter_at[COLUMNS];
 #pragma unroll

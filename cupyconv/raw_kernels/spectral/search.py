@@ -1,4 +1,4 @@
-"""Ranks the tilings and shapes of the fast route by their estimated time."""
+"""Ranks the tilings of the fast route roughly, and then the shapes of the best by `cost`."""
 
 from __future__ import annotations
 
@@ -10,14 +10,18 @@ import numpy as np
 
 from cupyconv.candidate import Card
 from cupyconv.lowering import Correlation, sum_type
-from cupyconv.raw_kernels import finish
-from cupyconv.raw_kernels.spectral import passes, product, tiling
+from cupyconv.raw_kernels.spectral import cost, passes, product, tiling
 from cupyconv.raw_kernels.spectral.fused import FusedSteps
-from cupyconv.raw_kernels.spectral.passes import Pass
+from cupyconv.raw_kernels.spectral.passes import Shape
 from cupyconv.raw_kernels.spectral.steps import spectrum_type
 from cupyconv.raw_kernels.spectral.tiling import Tiling
 
-SHORTLIST = 6
+SHORTLIST, LOOKED_AT = 6, 64  # tilings; some turn out to have no shape
+SHAPES = 3  # of each
+MOST_BATCHES = 1024
+# Every size has its own kernels. One that is no power of two has to save this many seconds, so
+# that small images of all sizes share a few.
+ODD_SIZE = 4e-6
 
 
 class Offer(NamedTuple):
@@ -27,49 +31,70 @@ class Offer(NamedTuple):
 
 
 def offers(c: Correlation, card: Card, limit: int, scratch: int, count: int) -> list[Offer]:
+    """The best few within `limit` bytes, with their arrays numbered from `scratch` on."""
     point_bytes, real = spectrum_type(c).itemsize, c.dtype.kind != "c"
     most = passes.most_points(card, point_bytes)
     options = [tiling.cuts(c, axis, passes.SIZES) for axis in c.axes]
     if not all(options):
         return []
     many = tiling.every_tiling(c, options)
-    rough = _rough_seconds(c, card, many, most, limit).ravel()
+    rough = (_rough_seconds(c, card, many, most, limit) + _reluctance(many)).ravel()
     found: list[Offer] = []
     tried = 0
-    for index in np.argsort(rough)[: 8 * SHORTLIST]:
+    for index in np.argsort(rough)[: max(LOOKED_AT, SHORTLIST)]:
         if tried == SHORTLIST or rough[index] == np.inf:
             break
-        t = tiling.tiling_at(c, options, index)
-        shapes = passes.shapes(t.sizes, real, point_bytes, most)
-        tried += bool(shapes)
-        for shape in shapes:
+        t, known = tiling.tiling_at(c, options, index), len(found)
+        periodic = [c.extends and cut.size < cut.span for cut in t.cuts]
+        # A folded axis wraps round negated, so it cannot stand for a periodic one.
+        shapes = ranked_shapes(t.sizes, real, point_bytes, most, card)
+        for shape in [s for s in shapes if not (real and periodic[s.outer.digits[0][0]])][:SHAPES]:
             steps = FusedSteps(c, card, t, shape, scratch)
             rows = steps.rows_at_once(limit)
-            if sum(steps.scratch(rows)) <= limit:
-                found.append(Offer(_seconds(steps, rows), steps, rows))
+            if sum(steps.scratch(rows)) <= limit and t.rows <= MOST_BATCHES * rows:
+                found.append(Offer(cost.seconds(steps, rows) + _reluctance(t), steps, rows))
+        tried += len(found) > known
     return sorted(found, key=lambda offer: offer.seconds)[:count]
 
 
+@functools.lru_cache(maxsize=1024)
+def ranked_shapes(
+    sizes: tuple[int, ...], real: bool, point_bytes: int, most: int, card: Card
+) -> list[Shape]:
+    shapes = passes.shapes(sizes, real, point_bytes, most)
+    return sorted(shapes, key=lambda shape: cost.typical_seconds(shape, point_bytes, card))
+
+
+def _reluctance(t: Tiling) -> Any:
+    return ODD_SIZE * sum(np.log2(size) % 1 > 0 for size in t.sizes)
+
+
 def _rough_seconds(c: Correlation, card: Card, t: Tiling, most: int, limit: int) -> Any:
+    """As if every shape were typical. Infinite where there can be none."""
     point_bytes = spectrum_type(c).itemsize
     size = math.prod(t.sizes) * sum_type(c.dtype).itemsize
-    points = size / point_bytes
-    two = points > most
-    fused = t.terms == 1
-    moves = np.where(fused, 2 * (t.data_tiles + t.sum_tiles) * two + t.filter_tiles * (2 + two), (t.data_tiles + t.sum_tiles + t.filter_tiles * (1 - 0.3 * two)) * (1 + 2 * two))
-    work = (t.data_tiles + t.sum_tiles + t.filter_tiles) * size * (np.log2(points) * 5 + 15) / 8 / 2e13
-    seconds = np.hypot((moves * size + c.bytes) / 2.6e12, work) + ~fused * product.seconds(card, t, size)
-    least = (t.filter_tiles + 2 * t.groups * t.columns * two) * size
-    able = (points >= passes.LEAST_POINTS) & (points <= most * most / 8) & (least < limit)
+    points, one_term = size / point_bytes, t.terms == 1
+    two_passes = points > most
+    tiles = t.data_tiles + t.sum_tiles + t.filter_tiles
+    # How often a tile's bytes pass to or from scratch.
+    passages = np.where(one_term, t.filter_tiles, tiles) + tiles * two_passes * (
+        2 - 0.5 * ~one_term
+    )
+    moving = (passages * size + c.bytes) * cost.STREAM * (1 + cost.ALONE / 2 * two_passes)
+
+    block = np.where(two_passes, np.sqrt(points * 8), points)
+    alone = 1 + cost.ALONE * np.minimum(block / most, 1)
+    digits = [np.ceil(np.log(n) / np.log(20.5)) for n in t.sizes]
+    butterflies = sum(d / n ** (1 / np.maximum(d, 1)) for d, n in zip(digits, t.sizes, strict=True))
+    instructions = (
+        points * (cost.HALVING * np.log2(points) + cost.BUTTERFLY * butterflies) + cost.BLOCK
+    )
+    work = instructions * alone * (cost.DOUBLE if point_bytes == 16 else 1) / cost.ISSUE
+    transforms = np.where(one_term, 2 * t.sum_tiles + t.filter_tiles, tiles)
+    computing = work * (transforms / card.multiprocessors + 2 * block / points)
+    seconds = np.cbrt(moving**3 + computing**3) + ~one_term * product.seconds(card, t, size)
+    seconds = cost.with_host(seconds, np.where(two_passes | ~one_term, 8, 3))
+
+    least = (t.filter_tiles + t.groups * (t.columns + t.terms) * two_passes) * size
+    able = (points >= passes.LEAST_POINTS) & (points <= most * most / 4) & (least < limit)
     return np.where(able, seconds, np.inf)
-
-
-def _seconds(steps: FusedSteps, rows: int) -> float:
-    t, shape = steps.t, steps.shape
-    size = shape.points * steps.point.itemsize
-    total = 0.0
-    for p in shape:
-        if p.digits:
-            block = passes.block(p, steps.point.itemsize, False, steps.card)
-            total += (len(p.digits) + 2) * (1 + 0.3 / block.resident) * (1 + 0.1 * (p.passive > 1) * 64 / p.passive / steps.point.itemsize)
-    return total * (t.data_tiles + t.sum_tiles + t.filter_tiles) * size * 1e-13 + (t.terms > 1) * product.seconds(steps.card, t, size) + 2e-5

@@ -8,8 +8,8 @@ using Spectrum = Complex<RealOf<Value>>;
 
 struct Params {
   Scalars scalars;
-  Count jobs, groups, rows, columns, terms, pitch;  // `pitch` is the distance between spectra
-  Divisor column_parts, row_parts, spots;           // the radices of a job
+  Count groups, rows, columns, terms, pitch;  // `pitch` is the distance between spectra
+  Divisor column_parts, row_parts, spots;     // the radices of a job
 
   // Rows and columns past the end repeat the last one, and are not written.
   DEVICE Index data_at(Index group, Index row) const {

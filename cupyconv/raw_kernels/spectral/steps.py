@@ -62,7 +62,7 @@ def sides(c: Correlation, t: Tiling) -> tuple[Side, Side, Side]:
         tile, box = cut.tile * (cut.tiles > 1), cut.box * (cut.boxes > 1)
         x_step, w_step, y_step = grid.x_step, grid.w_step, grid.phase_step * a.up
         starts = grid.x_start, tile * x_step, grid.x_phase, box * x_step, grid.x_tap_phase
-        data.append(Track(a.inputs, int(cut.filled), a.x_stride, *starts, x_step))
+        data.append(Track(a.inputs, min(cut.span, cut.size), a.x_stride, *starts, x_step))
         filters.append(Track(a.taps, cut.box, a.w_stride, 0, 0, 0, box * w_step, 1, w_step))
         y_start, y_tap_phase = (grid.x_start * a.up + a.before, -a.dilation * c.upsamples)
         starts = y_start, tile * y_step, a.up, 0, y_tap_phase
@@ -93,9 +93,9 @@ class Steps:
         for cut in t.cuts:
             counts = cut.tiles, cut.phases, cut.boxes, cut.tap_phases
             self.geometry += [n for count in counts for n in divisor(count)]
-        steps = [[track.step for track in side.tracks] for side in every]
-        self.reach = max(c.reach, *(np.max(steps, 0) * t.sizes).tolist())
-        self.lattice: Constants = {"PHASED": int(np.max(steps)) > 1, "UPSAMPLED": c.upsamples}
+        step = max(track.step for side in every for track in side.tracks)
+        self.reach = max(c.reach, step * max(t.sizes))
+        self.lattice: Constants = {"PHASED": step > 1, "UPSAMPLED": c.upsamples}
 
     def launch(
         self,
@@ -122,7 +122,9 @@ class Steps:
         """These bundles have `each` notes and `cells` cells. Those notes follow all merged ones."""
         t = self.t
         every = t.groups * (t.rows if notes is self.data_notes else t.columns)
-        parts = ceil_div(4 * self.card.multiprocessors, len(bundles))
+        parts = min(
+            ceil_div(4 * self.card.multiprocessors, len(bundles)), ceil_div(cells, 64 * THREADS)
+        )
         params = [*divisor(parts), bundles.start, every, each, cells, cells // each]
         arrays = (self.nothing,) * 3 + (notes, self.nothing, tiles)
         return self.launch("level", arrays, {"SCALED": scaled}, params, len(bundles) * parts)
@@ -142,7 +144,16 @@ class Steps:
         blocks = min(jobs, 4 * self.card.multiprocessors)
         params = [jobs, blocks, t.terms]
         params += [n for count in (t.columns, *patches, *patch, *words) for n in divisor(count)]
-        params += self.geometry + self.data.params + self.filters.params + self.result.params
+        tracks = [
+            track._replace(cells=cut.span)
+            for track, cut in zip(self.data.tracks, t.cuts, strict=True)
+        ]
+        params += (
+            self.geometry
+            + self.data._replace(tracks=tracks).params
+            + self.filters.params
+            + self.result.params
+        )
         constants: Constants = {
             "RANK": len(c.axes),
             **self.lattice,

@@ -1,13 +1,14 @@
-// The sum over terms on tensor cores, for many rows and columns. One mma step takes four complex
-// terms as eight real ones, and gives either the real or the imaginary parts of 16 x 8 sums.
-// Spectra move in units of 16 bytes, which hold one or two frequencies. A warp owns 32 x 16 sums
-// of one unit, and a block has UNITS neighbouring ones, so that it reads whole sectors.
+// The sum over terms on tensor cores from sm_80 on, for many rows and columns. One mma step takes
+// four complex terms as eight real ones, and gives either the real or the imaginary parts of 16 x 8
+// sums. Spectra move in units of 16 bytes, which hold one or two frequencies. A warp owns 32 x 16
+// sums of one unit, and a block has UNITS neighbouring ones, because L2 serves only so many
+// requests a second, however small they are.
 #include "formats.cuh"
 #include "spectral/spectra.cuh"
 
 constexpr int FREQUENCIES = sizeof(Unit) / sizeof(Spectrum);
-constexpr int ROWS = 32 * ROW_WARPS, COLUMNS = 16 * COLUMN_WARPS, LINES = ROWS + COLUMNS;
-constexpr int THREADS = 32 * UNITS * ROW_WARPS * COLUMN_WARPS;
+constexpr int UNITS = 4, ROWS = 32, COLUMNS = 16 * COLUMN_WARPS, LINES = ROWS + COLUMNS;
+constexpr int THREADS = 32 * UNITS * COLUMN_WARPS;
 constexpr int STEP_UNITS = 4 * UNITS * LINES, STAGE_UNITS = STEPS * STEP_UNITS;
 constexpr int SUM_PITCH = ROWS * COLUMNS + 8 / UNITS;  // staggers the units over the banks
 
@@ -15,9 +16,11 @@ struct alignas(16) Cell {
   Spectrum at[FREQUENCIES];
 };
 
-// Where a stage keeps a unit. The halves of a sector stay together, or it would be fetched twice.
+// Where a step keeps a unit. Neighbours in memory stay in one row of the banks, or they would be
+// fetched one by one; within it they are shuffled, so that a warp finds its own in different banks.
 DEVICE int slot(int term, int line, int unit) {
-  return term / 4 * STEP_UNITS + (unit / 2 * LINES + line) * 8 + term % 4 * 2 + unit % 2;
+  u32 first = (line * 4 + term) * UNITS;
+  return first + (unit ^ first / 8 % UNITS);
 }
 
 struct Sums {
@@ -66,7 +69,7 @@ KERNEL(fft_tensor_product, THREADS, BLOCKS_PER_SM) {
   Index frequency = take(group, p.spots) * (UNITS * FREQUENCIES);
   Cell* cells = (Cell*)dynamic_shared();
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32, unit = warp % UNITS;
-  int warp_row = warp / UNITS % ROW_WARPS * 32, warp_column = warp / UNITS / ROW_WARPS * 16;
+  int warp_column = warp / UNITS * 16;
 
   // A thread copies one unit of every fourth term, in a few lines.
   constexpr int AT_ONCE = THREADS / (4 * UNITS);
@@ -82,11 +85,10 @@ KERNEL(fft_tensor_product, THREADS, BLOCKS_PER_SM) {
       from += (first + own_term) * p.pitch + frequency;
 #pragma unroll
       for (int step = 0; step < STEPS; ++step) {
-        Cell* to = stage + slot(own_term, line, own_unit) + step * STEP_UNITS;
+        Cell* to = stage + slot(own_term, own_line, own_unit) + i * THREADS + step * STEP_UNITS;
         const Cell* source = (const Cell*)(from + 4 * step * p.pitch);
         bool present = first + own_term + 4 * step < p.terms && frequency < p.pitch;
-        if constexpr (ARCH >= 80) copy_async(shared_address(to), source, present);
-        else *to = load(source, present);
+        copy_async(shared_address(to), source, present);
       }
     }
   };
@@ -98,13 +100,14 @@ KERNEL(fft_tensor_product, THREADS, BLOCKS_PER_SM) {
     Cell *stage = cells, *next = cells + STAGE_UNITS;
     fetch(start, stage);
     for (Index first = start; first < end; first += 4 * STEPS) {
-      if constexpr (ARCH >= 80) wait_for_copies();
+      wait_for_copies();
       __syncthreads();
       if (first + 4 * STEPS < end) fetch(first + 4 * STEPS, next);
       const Cell* own = stage + slot(lane % 4, lane / 4, unit);
 #pragma unroll 1
-      for (int term = 0; term < smaller<Index>(4 * STEPS, end - first); term += 4)
-        sums.add_step(own + slot(term, warp_row, 0), own + slot(term, ROWS + warp_column, 0));
+      for (int term = 0; term < smaller<Index>(4 * STEPS, end - first);
+           term += 4, own += STEP_UNITS)
+        sums.add_step(own, own + (ROWS + warp_column) * 4 * UNITS);
       Cell* used = stage;
       stage = next, next = used;
     }
@@ -124,8 +127,8 @@ KERNEL(fft_tensor_product, THREADS, BLOCKS_PER_SM) {
 #pragma unroll 4
     for (u32 at = threadIdx.x / UNITS; at < ROWS * COLUMNS; at += THREADS / UNITS) {
       u32 owner = at / 512, i = at / 32 % 16;
-      Index r = row + (owner % ROW_WARPS * 32 + i / 8 * 16 + i / 2 % 2 * 8 + at / 4 % 8);
-      Index c = column + (owner / ROW_WARPS * 16 + i / 4 % 2 * 8 + at % 4 * 2 + i % 2);
+      Index r = row + (i / 8 * 16 + i / 2 % 2 * 8 + at / 4 % 8);
+      Index c = column + (owner * 16 + i / 4 % 2 * 8 + at % 4 * 2 + i % 2);
       if (r >= p.rows || c >= p.columns || frequency >= p.pitch) continue;
       Cell cell = cells[own_unit * SUM_PITCH + at];
       Cell* to = (Cell*)(y + p.sum_at(group, r, c) + frequency);

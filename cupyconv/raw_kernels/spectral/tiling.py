@@ -70,9 +70,9 @@ class Cut(NamedTuple):
     tap_phases: Any
 
     @property
-    def filled(self) -> Any:
-        """The cells of a tile that its outputs read."""
-        return np.minimum(self.size, self.tile + self.box - 1)
+    def span(self) -> Any:
+        """The cells that the outputs read. Those past `size` are the first ones again."""
+        return self.tile + self.box - 1
 
 
 class Tiling(NamedTuple):
@@ -160,4 +160,8 @@ def cuts(c: Correlation, axis: Axis, sizes: Sequence[int], whole: bool = True) -
                 found.append(cut._replace(box=run, boxes=count))
         if count == 1:
             break
+    # A transform of just the axis's length wraps round as that boundary does.
+    wraps = c.extends and c.boundary == "wrap" and grid.x_step == 1 and not c.upsamples
+    if wraps and max(long, least) <= axis.inputs < enough and axis.inputs in sizes:
+        found.append(Cut(axis.inputs, places, 1, taps, 1, grid.phases, grid.tap_phases))
     return found

@@ -1,6 +1,6 @@
 // What the first digit of a pass reads and writes. For an outer pass that is a tile of x, w or y.
-// For an inner pass it is a strip of the chunks that the outer one leaves, which come as a Side too.
-// Either way a butterfly's points are evenly spaced in memory, and some of them are absent.
+// For an inner pass it is a strip of the chunks that the outer one leaves, which come as a Side
+// too. Either way a butterfly's points are evenly spaced in memory, and some of them are absent.
 #pragma once
 #include "spectral/digits.cuh"
 #include "spectral/tiles.cuh"
@@ -45,7 +45,8 @@ struct Line {
   Mask present;
 
   // `part` has an outer pass's place among the cells that its digits step over.
-  DEVICE Line(T* array, const Side& side, const Window& window, const int* part, u32 b, int boundary)
+  DEVICE Line(T* array, const Side& side, const Window& window, const int* part, u32 b,
+              int boundary)
       : track(side.track[LINE_AXIS]), boundary(boundary) {
     constexpr int INSIDE[] = {Inner::length(0), Inner::length(1), Inner::length(2)};
     int cell[RANK];
@@ -76,7 +77,10 @@ struct Line {
     origin = (T*)opaque(i64(array + offset));
   }
 
-  DEVICE bool has(int element) const { return present >> element & 1; }
+  // Tested like this, a bit takes one instruction and not three.
+  DEVICE bool has(int element) const {
+    return opaque(int(u32(present >> element / 32 * 32) & 1u << element % 32));
+  }
 
   DEVICE T* operator[](int element) const {
     Index step = PHASED ? LINE_STEP * track.step.value : LINE_STEP;
