@@ -17,15 +17,21 @@ from benchmarks import measure
 from benchmarks.workloads import SignalRow
 
 NAMES = ("ndimage", "fftconvolve", "oaconvolve", "direct", "torch")
+MOST_DIRECT_TAPS = 1000  # past this, direct sums are far slower than FFT
 warnings.filterwarnings("ignore", "cupyx.jit.rawkernel is experimental")
 
 
 def expected(row: SignalRow, x: Any, w: Any) -> Any:
-    """cupyx's direct sum in 64 bits. Truncated integers can only come from SciPy itself."""
+    """cupyx's result in 64 bits: its direct sum, where that does not take minutes.
+
+    Truncated integers can only come from SciPy itself.
+    """
     if x.dtype.kind == "u" and row.call.startswith("ndimage"):
         return cp.asarray(operator.attrgetter(row.call)(scipy)(x.get(), w.get(), **row.options))
     wide = [array.astype(np.result_type(array, np.float64)) for array in (x, w)]
-    result = _peers(row, *wide)["direct" if row.call else "ndimage"]()
+    result = _peers(row, *wide)[
+        "direct" if row.call else "ndimage" if _is_short(w) else "fftconvolve"
+    ]()
     return result.astype("i8").astype(x.dtype) if x.dtype.kind == "u" else result
 
 
@@ -35,7 +41,7 @@ def fastest(
     """The quickest of the named peers, and its seconds."""
     times = {}
     for name, work in _peers(row, *arrays).items():
-        if name in names:
+        if name in names and (_is_short(arrays[1]) or name.endswith("convolve")):
             # cupyx's own integers differ from SciPy's, in the last bit and where they wrap.
             if (
                 wanted.dtype.kind != "u"
@@ -44,6 +50,10 @@ def fastest(
                 raise RuntimeError(f"{name} computes something else for {row}")
             times[name] = measure.seconds(row, work)
     return min(times.items(), key=lambda item: item[1])
+
+
+def _is_short(w: Any) -> bool:
+    return bool(w.size <= MOST_DIRECT_TAPS)
 
 
 def _peers(row: SignalRow, x: Any, w: Any) -> dict[str, Callable[[], Any]]:

@@ -136,6 +136,7 @@ def fft_route(request, fused_passes):
         request.getfixturevalue("on_cufft")
     else:
         fused_passes(1 if request.param == "one pass" else 2)
+    return request.param
 
 
 @pytest.fixture

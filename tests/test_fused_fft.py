@@ -7,7 +7,7 @@ import pytest
 
 import cupyconv as cc
 from cupyconv import runtime
-from cupyconv.raw_kernels.spectral import passes, product
+from cupyconv.raw_kernels.spectral import passes, product, tiling
 
 from support import (
     BFLOAT16,
@@ -109,15 +109,24 @@ def test_rows_take_turns_under_a_limit(device, fused_passes, channels):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "c8"])
-def test_a_periodic_axis_needs_no_overlap(device, pretend_card, fft_route, dtype):
-    pretend_card(multiprocessors=1)
+def test_a_periodic_axis_needs_no_overlap(device, monkeypatch, fft_route, dtype):
+    """Except the one axis that real data is folded along."""
+    every = tiling.cuts
+
+    def periodic(c, axis, *args):
+        cuts = every(c, axis, *args)
+        wrapping = [cut for cut in cuts if cut.size < cut.span]
+        return cuts if dtype == "f4" and axis is c.axes[0] else wrapping
+
+    monkeypatch.setattr(tiling, "cuts", periodic)
     options = {"padding": "same", "boundary": "wrap"}
     arrays = operands((2, 1, 16, 16, 16), (1, 1, 7, 5, 8), dtype, **options)
     arrays[0][1, 0, 0, 1, 15] = arrays[2][1, 0, 15, 0, 0] = np.nan
     on_device = [device.put(array) for array in arrays]
     for direction in PASSES[:2]:
         plan = cc.plan(*arguments(direction, *on_device), algo="fft", **options)
-        assert plan.candidate.method.count(" 16") >= (3 if dtype == "c8" else 2)
+        assert "x 16 x 16" in plan.candidate.method
+        assert ("cuFFT" in plan.candidate.method) == (fft_route == "cufft")
         result = device.get(call(direction, *on_device, algo="fft", **options))
         wanted = expected(direction, *arrays, **options)
         np.testing.assert_array_equal(np.isnan(result), np.isnan(wanted))

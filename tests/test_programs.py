@@ -1,4 +1,4 @@
-"""The programs that users run: the self-check, the example, and the README's code."""
+"""The programs that users run: the self-check, the examples, and the README's code."""
 
 import re
 import subprocess
@@ -38,6 +38,15 @@ def test_example_recovers_the_filter_bank(device, tmp_path):
     assert float(re.search(r"filter error (\S+)", output.splitlines()[-2])[1]) < 1e-3
     assert (tmp_path / "bank.png").read_bytes().startswith(b"\x89PNG")
     assert not device.real or "gemm" in output
+
+
+def test_example_restores_the_volume(tmp_path):
+    pytest.importorskip("matplotlib")
+    picture = tmp_path / "restored.png"
+    output = python("-m", "examples.deconvolution", "--picture", str(picture), "--size", "48")
+    before, after = map(float, re.search(r"error (\S+) -> (\S+)", output).groups())
+    assert after < 0.6 * before
+    assert picture.read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.gpu
