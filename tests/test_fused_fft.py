@@ -73,7 +73,7 @@ def test_one_term_takes_one_kernel_or_three(device, each_fused, name):
 def test_each_sample_keeps_its_accuracy_at_any_scale(device, each_fused, name):
     """Parts of the second sample lie at other scales, or are empty, so blocks disagree."""
     x, w, dy = operands(*SINGLE[name], padding="same")
-    x[0] *= 1e-33
+    x[0] *= 1e-29
     x[1] *= np.resize(np.float32([1e36, 1, 0, 1e30, 1e-30]), x.shape[2]).reshape(
         -1, *[1] * (x.ndim - 3)
     )

@@ -16,7 +16,6 @@ from cupyconv.raw_kernels.spectral.tiling import Tiling
 CHAIN = 64  # equal terms round the same way every time, and this many stay within the contract
 UNIT, UNITS, STEP, WARP_ROWS, WARP_COLUMNS = 16, 4, 4, 32, 16  # as in tensor_product.cu
 
-FINE = True
 # H100
 STREAM = 0.37e-12  # seconds for a byte
 PLAIN_RATE, TENSOR_RATE = 1.9e11, 5.4e11  # a multiprocessor's multiply-adds, times a sum's bytes
@@ -116,7 +115,7 @@ def _tensor_block(c: Correlation, card: Card, t: Tiling) -> Block:
     steps = min(room // (2 * step_bytes), 2)
     sum_bytes = (UNITS * WARP_ROWS * columns + 8) * UNIT
     constants: Constants = {
-        "FORMAT": "FineFloat" if short_chains and FINE else chosen.name,
+        "FORMAT": "FineFloat" if short_chains else chosen.name,
         "SHORT_CHAINS": short_chains,
         "COLUMN_WARPS": warps,
         "STEPS": steps,
