@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from cupyconv import options, pool_reference, reference, runtime
 from cupyconv.arrays import Shape
-from cupyconv.candidate import RESULT, Call, Candidate, Launch
+from cupyconv.candidate import RESULT, Call, Candidate, Kernel, Launch
 from cupyconv.lowering import sum_type
 from cupyconv.pool_problem import PoolProblem
 from cupyconv.problem import Problem
 
 AnyProblem = Problem | PoolProblem
+MOST_IN_TURN = 3  # more kernels than this compile side by side, which pays for the threads
 
 
 class HostProgram:
@@ -112,7 +114,15 @@ class DeviceProgram:
     @functools.cached_property
     def _plain_steps(self) -> list[tuple[Any, ...]]:
         """The launches. All compile before the first one runs, so a failure writes nothing."""
+        kernels = {step.kernel for step in self.candidate.launches if isinstance(step, Launch)}
+        if len(kernels) > MOST_IN_TURN:
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(self._load, kernels))
         return [self._step(launch, 1, 0) for launch in self.candidate.launches]
+
+    def _load(self, kernel: Kernel) -> None:
+        with runtime.on_device(self.device):
+            runtime.load(kernel, self.device)
 
     def _scaled_steps(self, scalars: tuple[complex, complex]) -> list[tuple[Any, ...]]:
         """The launches, with alpha and beta given to those that write the result."""

@@ -182,6 +182,7 @@ inline double __dmul_rn(double a, double b) {
 }
 
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline int __clz(int bits) { return __builtin_clz(bits); }
 inline void atomicMax(unsigned* to, unsigned value) { *to = value > *to ? value : *to; }
 inline void atomicOr(unsigned* to, unsigned bits) { *to |= bits; }
 inline float __uint_as_float(unsigned bits) { return host::bits_as<float>(bits); }

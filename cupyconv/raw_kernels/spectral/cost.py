@@ -14,7 +14,7 @@ from cupyconv.raw_kernels.spectral.steps import Side
 ISSUE = 128 * 1.75e9  # instructions that a multiprocessor's lanes take in a second
 # The instructions, waits included, of each halving of a point's transform, of starting a butterfly,
 # of starting a block, and of each run of neighbours in a strip.
-HALVING, BUTTERFLY, BLOCK, RUN = 5.9, 60.0, 16000.0, 55.0
+HALVING, BUTTERFLY, BLOCK, RUN = 6.1, 58.0, 15000.0, 70.0
 DOUBLE = 1.7  # what float64 multiplies those by
 CROWDED = 1.14  # and a radix above 16 that keeps its twiddles in registers
 ALONE = 0.27  # the further time of a block that has no neighbour to hide its waits

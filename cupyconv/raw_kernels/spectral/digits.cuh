@@ -11,7 +11,9 @@ struct Digits {
   static DEVICE constexpr int axis(int d) { return PACKED >> 8 * d >> 6 & 3; }
   static DEVICE constexpr int count(int d = 0) { return radix(d) ? count(d + 1) : d; }
   // The points that differ only from digit d on.
-  static DEVICE constexpr int span(int d = 0) { return radix(d) ? radix(d) * span(d + 1) : PASSIVE; }
+  static DEVICE constexpr int span(int d = 0) {
+    return radix(d) ? radix(d) * span(d + 1) : PASSIVE;
+  }
   // The product of the radices on axis a, before digit d.
   static DEVICE constexpr int length(int a, int d = count()) {
     return d ? length(a, d - 1) * (axis(d - 1) == a ? radix(d - 1) : 1) : 1;

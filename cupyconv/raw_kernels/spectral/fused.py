@@ -21,7 +21,7 @@ from cupyconv.raw_kernels.spectral.tiling import Tiling
 
 ARRAYS = 6  # of scratch
 BATCH_BYTES = 2**30  # more rows than fit this take turns, which costs nothing that shows
-NEIGHBOURS = 8  # strips that share cache lines, and so run together
+NEIGHBOURS = 32  # strips that share cache lines, and so run together
 
 
 class Sweep(NamedTuple):

@@ -29,6 +29,31 @@ DEVICE Index product_of(const Divisor* sizes) {
   return product;
 }
 
+// The non-finite cells among THREADS words, each of 32 cells along the last axis.
+struct Marks {
+  u32 words[THREADS], summary[WARPS];  // a bit for each cell, and for each word that has any
+  Index firsts[THREADS][RANK];
+  u32 highest[RANK], not_lowest[RANK];  // the box around them; a complement turns min into max
+
+  DEVICE void clear() {
+    words[threadIdx.x] = 0;
+    if (threadIdx.x < WARPS) summary[threadIdx.x] = 0;
+    if (threadIdx.x < RANK) highest[threadIdx.x] = not_lowest[threadIdx.x] = 0;
+  }
+
+  DEVICE void sum_up() {
+    u32 word = words[threadIdx.x];
+    if (!word) return;
+    atomicOr(summary + threadIdx.x / 32, 1u << threadIdx.x % 32);
+#pragma unroll
+    for (int a = 0; a < RANK; ++a) {
+      u32 first = firsts[threadIdx.x][a];
+      atomicMax(highest + a, first + (a == LAST ? 31 - __clz(word) : 0));
+      atomicMax(not_lowest + a, ~(first + (a == LAST ? __ffs(word) - 1 : 0)));
+    }
+  }
+};
+
 struct Job {
   const Params& p;
   const X* x;
@@ -99,42 +124,51 @@ struct Job {
     return sum;
   }
 
+  // Adds to one output's sum the terms of all marked cells.
+  template <bool FILTER>
+  DEVICE Value add_marked(Value sum, int output, const Marks& marks) const {
+    Index cell[RANK];
+    output_cell(output, cell);
+#pragma unroll
+    for (int a = 0; a < RANK && !FILTER; ++a)
+      if (cell[a] > marks.highest[a] || cell[a] + p.filter.track[a].cells <= ~marks.not_lowest[a])
+        return sum;
+    for (int m = 0; m < WARPS; ++m)
+      for (u32 some = marks.summary[m]; some && !is_settled(sum); some &= some - 1) {
+        int i = 32 * m + __ffs(some) - 1;
+        sum = add_word<FILTER>(sum, cell, marks.firsts[i], marks.words[i]);
+      }
+    return sum;
+  }
+
   // Looks through one operand's tile, THREADS words at a time. Returns whether all is settled.
   template <bool FILTER>
-  DEVICE bool search(Value* sums) const {
-    __shared__ u32 words[THREADS], marked[WARPS];
-    __shared__ Index firsts[THREADS][RANK];
+  DEVICE bool search(Value* sums, Marks& marks) const {
     Index count = product_of(FILTER ? p.filter_words : p.data_words);
     int lane = threadIdx.x % 32, outputs = product_of(p.patch);
     for (Index start = 0; start < count; start += THREADS) {
-      word_cell<FILTER>(start + threadIdx.x, firsts[threadIdx.x]);
-      words[threadIdx.x] = 0;
-      if (threadIdx.x < WARPS) marked[threadIdx.x] = 0;
+      word_cell<FILTER>(start + threadIdx.x, marks.firsts[threadIdx.x]);
+      marks.clear();
       __syncthreads();
       bool found = false;
 #pragma unroll 4
       for (int i = threadIdx.x / 32; i < smaller<Index>(THREADS, count - start); i += WARPS) {
         Index cell[RANK];
         Value value;
-        memcpy(cell, firsts[i], sizeof cell);
+        memcpy(cell, marks.firsts[i], sizeof cell);
         cell[LAST] += lane;
         read<FILTER>(cell, value);
-        if (exponent_of(value) == NONFINITE)
-          found = true, atomicOr(words + i, 1u << lane), atomicOr(marked + i / 32, 1u << i % 32);
+        if (exponent_of(value) == NONFINITE) found = true, atomicOr(marks.words + i, 1u << lane);
       }
       if (!__syncthreads_or(found)) continue;
+      marks.sum_up();
+      __syncthreads();
 
       bool open = false;
       for (int output = threadIdx.x; output < outputs; output += THREADS) {
-        Index cell[RANK];
-        output_cell(output, cell);
-        Value sum = sums[output];
-        for (int m = 0; m < WARPS; ++m)
-          for (u32 some = marked[m]; some && !is_settled(sum); some &= some - 1) {
-            int i = 32 * m + __ffs(some) - 1;
-            sum = add_word<FILTER>(sum, cell, firsts[i], words[i]);
-          }
-        sums[output] = sum, open |= !is_settled(sum);
+        if (!is_settled(sums[output]))
+          sums[output] = add_marked<FILTER>(sums[output], output, marks);
+        open |= !is_settled(sums[output]);
       }
       if (!__syncthreads_or(open)) return true;
     }
@@ -143,13 +177,14 @@ struct Job {
 
   DEVICE void run(Y* y) {
     __shared__ Value sums[MOST_OUTPUTS];  // a thread touches only its own
+    __shared__ Marks marks;
     int outputs = product_of(p.patch);
     for (int output = threadIdx.x; output < outputs; output += THREADS) sums[output] = {};
     for (Index term = 0; term < p.terms; ++term) {
       Place place(p.geometry, row, group, column, term);
       data = Corner::of(p.data, place), filter = Corner::of(p.filter, place);
-      if (data_note & SPOILT && search<false>(sums)) break;
-      if (filter_note & SPOILT && search<true>(sums)) break;
+      if (data_note & SPOILT && search<false>(sums, marks)) break;
+      if (filter_note & SPOILT && search<true>(sums, marks)) break;
     }
     Corner result = Corner::of(p.result, Place(p.geometry, row, group, column, 0));
     for (int output = threadIdx.x; output < outputs; output += THREADS) {

@@ -19,6 +19,7 @@ from cupyconv.raw_kernels.spectral.tiling import Tiling
 SHORTLIST, LOOKED_AT = 6, 64  # tilings; some turn out to have no shape
 SHAPES = 3  # of each
 MOST_BATCHES = 1024
+NARROWEST = 64  # bytes of a tile's row, unless that is the array's whole row
 # Every size has its own kernels. One that is no power of two has to save this many seconds, so
 # that small images of all sizes share a few.
 ODD_SIZE = 4e-6
@@ -35,6 +36,10 @@ def offers(c: Correlation, card: Card, limit: int, scratch: int, count: int) -> 
     point_bytes, real = spectrum_type(c).itemsize, c.dtype.kind != "c"
     most = passes.most_points(card, point_bytes)
     options = [tiling.cuts(c, axis, passes.SIZES) for axis in c.axes]
+    narrowest = NARROWEST // sum_type(c.dtype).itemsize
+    options[-1] = [
+        cut for cut in options[-1] if cut.size >= narrowest or cut.tiles == cut.boxes == 1
+    ]
     if not all(options):
         return []
     many = tiling.every_tiling(c, options)

@@ -107,7 +107,8 @@ struct Pass {
 #pragma unroll
     for (int e = 0; e < ELEMENTS; ++e) element_of<Element>(points, e) = element(line, e);
 #pragma unroll
-    for (int r = 0; r < RADIX && IS_OUTER; ++r) magnitude += fabs(points[r].re) + fabs(points[r].im);
+    for (int r = 0; r < RADIX && IS_OUTER; ++r)
+      magnitude += fabs(points[r].re) + fabs(points[r].im);
   }
 
   template <int RADIX>
@@ -155,7 +156,9 @@ struct Pass {
       u32 b = round * THREADS + threadIdx.x;
       if (S::BUTTERFLIES % THREADS && b >= S::BUTTERFLIES) break;
       S s(b);
-      auto spectrum = [&](auto* array, int r) { return array + task.spectrum + b + r * S::BUTTERFLIES; };
+      auto spectrum = [&](auto* array, int r) {
+        return array + task.spectrum + b + r * S::BUTTERFLIES;
+      };
       if constexpr (FROM_SOURCE) read_source(b, s.points);
 #pragma unroll
       for (int r = 0; r < S::RADIX && !FROM_SOURCE; ++r) {
@@ -167,11 +170,13 @@ struct Pass {
       if constexpr (FORWARDS) butterfly.forward(s.points);
       if constexpr (FORWARDS && BACKWARDS) {
 #pragma unroll
-        for (int r = 0; r < S::RADIX; ++r) s.points[r] = s.points[r] * conjugate(load(spectrum(w, r)));
+        for (int r = 0; r < S::RADIX; ++r)
+          s.points[r] = s.points[r] * conjugate(load(spectrum(w, r)));
       }
       if constexpr (BACKWARDS) butterfly.backward(s.points);
 
-      if constexpr (TO_SINK) write_sink(b, s.points, excess + excess_of(data_note) + excess_of(filter_note), bias);
+      if constexpr (TO_SINK)
+        write_sink(b, s.points, excess + excess_of(data_note) + excess_of(filter_note), bias);
 #pragma unroll
       for (int r = 0; r < S::RADIX && !TO_SINK; ++r) {
         if constexpr (TO_SPECTRUM) store(spectrum(y, r), s.points[r]);
