@@ -16,7 +16,7 @@ from cupyconv.raw_kernels.parameters import ceil_div
 from cupyconv.raw_kernels.spectral import fused, pieces, search
 
 # FFT spreads its error over a tile, so "auto" keeps it for filters where it gains much.
-LEAST_TAPS_FOR_AUTO, LEAST_GAIN_FOR_AUTO = 64, 1.25
+LEAST_TAPS_FOR_AUTO, LEAST_GAIN_FOR_AUTO = 49, 1.25
 MOST_PIECES, MOST_PIECES_FOR_AUTO = 4096, 128
 
 

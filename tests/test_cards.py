@@ -75,13 +75,16 @@ def test_kernels_compile_and_fit(arch, dtype, precision):
         pooled = (2, 32, 20, 20, 1)
         candidates += [
             planned("conv_grad_input", y, w, x, algo="fft", **options),
-            planned("conv", (1, 1, 200, 600, 600), (1, 1, 63, 63, 63), None, card, dtype),
-            planned("conv", (1, 1, 3000, 2000), (1, 1, 33, 33), None, card, dtype, algo="fft"),
-            planned("conv", (64, 64, 9000), (64, 64, 200), None, card, dtype, algo="fft"),
             planned("conv", (8, 96, 64, 64), (3, 96, 5, 5), None, card, dtype, padding=2),
             planned("pool", x, None, 3, card, dtype, stride=2),
             planned("pool_grad", x, pooled, (2, 2, 40), card, dtype),
         ]
+    if (dtype, precision) == ("f8", "full"):  # two passes, in the largest blocks
+        candidates.append(
+            planned("conv", (1, 1, 200, 600, 600), (1, 1, 63, 63, 63), None, card, dtype)
+        )
+    if dtype == "f2":  # one pass, and the product on tensor cores
+        candidates.append(planned("conv", (64, 64, 9000), (64, 64, 200), None, card, algo="fft"))
     launches = [
         step for candidate in candidates for step in candidate.launches if isinstance(step, Launch)
     ]

@@ -146,6 +146,8 @@ def test_non_finite_values_in_either_operand(device, fft_route, direction, dtype
 def test_auto_takes_fft_only_for_large_filters():
     assert planned("conv", (1, 1, 3000, 2000), (1, 1, 45, 51)).algo == "fft"
     assert planned("conv_grad_weight", (4, 24, 9000), (4, 24, 8500)).algo == "fft"
+    assert planned("conv", (32, 32, 200, 200), (32, 32, 7, 7)).algo == "fft"
+    assert planned("conv", (32, 32, 200, 200), (32, 32, 5, 9)).algo == "gemm"
     assert planned("conv", (16, 256, 30, 30, 30), (256, 256, 3, 3, 3)).algo == "gemm"
     assert planned("conv", (1, 1, 3000, 2000), (1, 1, 45, 51), dtype="i4").algo == "direct"
 

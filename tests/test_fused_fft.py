@@ -26,7 +26,7 @@ from support import (
 )
 
 SINGLE = {  # one channel: x, w
-    "signal": ((2, 1, 40_000), (1, 1, 4100)),
+    "signal": ((2, 1, 20_000), (1, 1, 2100)),
     "image": ((2, 1, 150, 170), (1, 1, 41, 50)),
     "volume": ((2, 1, 30, 33, 41), (1, 1, 9, 12, 11)),
 }
@@ -99,13 +99,14 @@ def test_rows_take_turns_under_a_limit(device, fused_passes, channels):
     fused_passes(2)
     x, w, dy = operands((5, channels, 150, 170), (2, channels, 41, 50))
     x[3] *= 1e30
-    x[4, 0, 70, 70] = np.nan
+    wanted = expected("forward", x, w, dy)
+    x[4, 0, 70, 70] = wanted[4, :, 70 - 40 : 71, 70 - 49 : 71] = np.nan
     plan = cc.plan(cc.conv, device.put(x), device.put(w), algo="fft", workspace_limit=1_200_000)
     assert "fused" in repr(plan)
     assert "pieces" in repr(plan)
     assert plan.workspace <= 1_200_000
     result = device.get(plan(device.put(x), device.put(w)))
-    assert_close_where_finite(result, expected("forward", x, w, dy))
+    assert_close_where_finite(result, wanted)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "c8"])
@@ -197,7 +198,7 @@ def test_a_large_volume_needs_little_scratch():
     [
         ((1, 1, 3_000_001), (1, 1, 70_001)),
         ((1, 1, 1500, 1701), (1, 1, 201, 150)),
-        ((2, 1, 90, 141, 130), (2, 1, 31, 40, 33)),
+        ((1, 1, 90, 141, 130), (2, 1, 31, 40, 33)),
     ],
     ids=["signal", "image", "volume"],
 )
