@@ -1,1 +1,1 @@
-"""The kernels around cuFFT's transforms. `tiling` cuts a correlation, and `steps` launches it."""
+"""The kernels of the FFT engine. `tiling` cuts a correlation, and `fused` or `library` runs it."""
