@@ -90,7 +90,8 @@ class Operator:
         shape: Shape,
         x_shape: Shape | None,
         out: Any,
-        *scalars: complex,
+        alpha: complex,
+        beta: complex,
     ) -> Any:
         array = runtime.adopt(array)
         if array.shape != shape:
@@ -98,7 +99,7 @@ class Operator:
             raise ValueError(
                 f"{caller} takes shape {shape}, not {array.shape}. Make a new Operator."
             )
-        options = dict(self._options, out=out, alpha=scalars[0], beta=scalars[1])
+        options = dict(self._options, out=out, alpha=alpha, beta=beta)
         return execute(name, array, self._w, None, x_shape, options, self._preparations.of)
 
     def _on_vector(self, call: Callable[[Any], Any], vector: Any, shape: Shape) -> Any:

@@ -293,9 +293,14 @@ def lower(problem: Problem, workspace_limit: int) -> Correlation:
     return c if c.weight_gradient or unshared else _lift_pointwise(c)
 
 
+def held(array: int, dtype: np.dtype[Any]) -> View:
+    """An array that a kernel indexes by itself, or with NOTHING a null pointer of this type."""
+    return View(array, dtype, 0, 0, 0, 0)
+
+
 def no_bias(dtype: np.dtype[Any]) -> View:
     """A null bias. It has a type, so that one compiled kernel serves with and without."""
-    return View(NOTHING, dtype, 0, 0, 0, 0)
+    return held(NOTHING, dtype)
 
 
 def merge_pointwise(axes: list[Axis]) -> tuple[Axis, ...]:

@@ -19,7 +19,7 @@ from cupyconv.candidate import (
     UnsupportedError,
 )
 from cupyconv.libraries import cudnn
-from cupyconv.lowering import View, no_bias
+from cupyconv.lowering import View, held, no_bias
 from cupyconv.options import Pairs
 from cupyconv.raw_kernels import finish
 
@@ -123,7 +123,7 @@ class Staging:
         return dense and (array.shape, array.dtype, array.misalignment) == (shape, self.dtype, 0)
 
     def _view(self, slot: int) -> View:
-        return View(slot, self.dtype, 0, 0, 0, 0)
+        return held(slot, self.dtype)
 
 
 def _view(array: Array, slot: int, flip: bool = False) -> View:

@@ -41,6 +41,15 @@ def ceil_div(a: Any, b: Any) -> Any:
     return -(-a // b)
 
 
+def rounded_up(size: Any, unit: Any) -> Any:
+    return ceil_div(size, unit) * unit
+
+
+def power_of_two(count: int, most: int) -> int:
+    """The least one that is not below `count`, unless that passes `most`."""
+    return min(1 << (count - 1).bit_length(), most)
+
+
 def c_type(dtype: np.dtype[Any]) -> str:
     """The name that numbers.cuh has for a type. A bool is a byte that holds 0 or 1."""
     return (
@@ -50,6 +59,10 @@ def c_type(dtype: np.dtype[Any]) -> str:
 
 def divisor(value: int) -> list[int]:
     return [value, (2**32 - 1) // value]
+
+
+def divisors(*values: int) -> list[int]:
+    return [field for value in values for field in divisor(value)]
 
 
 def view(v: View) -> list[int]:

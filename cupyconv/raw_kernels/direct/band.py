@@ -18,12 +18,11 @@ from cupyconv.raw_kernels.direct.search import (
     Cuts,
     Many,
     balanced,
-    rounded_up,
     triples,
     up_to,
 )
 from cupyconv.raw_kernels.formats import format_for
-from cupyconv.raw_kernels.parameters import Constants
+from cupyconv.raw_kernels.parameters import Constants, rounded_up
 
 MOST_WARPS, MOST_PLANES = 16, 64
 STEP = 8  # words in the sum of one mma

@@ -26,7 +26,7 @@ from cupyconv.raw_kernels.direct.banks import Access
 from cupyconv.raw_kernels.direct.method import MOST_SCRATCH
 from cupyconv.raw_kernels.direct.patch import CHANNEL, UNIT, WIDTH, Layout, small_divisor
 from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, balanced, kind_of
-from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
+from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisors
 
 PACK_SOURCE, PACK_THREADS = ("direct/band_pack.cu", "band_pack"), 128
 MOST_MMA = 600  # in an unrolled step
@@ -208,8 +208,7 @@ class BandCorrelate(Band):
         copied = int(self._copy_bytes(cut)) // c.dtype.itemsize
         params = [fragments, c.groups * dense.group, copied, cut.channels]
         chunks, filter_blocks = ceil_div(c.channels, cut.channels), ceil_div(c.filters, cut.filters)
-        for count in (cut.steps, chunks, filter_blocks, c.channels, c.filters):
-            params += divisor(count)
+        params += divisors(cut.steps, chunks, filter_blocks, c.channels, c.filters)
         params += [dense.offset, *parameters.view(c.w), *(a.w_stride for a in c.axes)]
         blocks = ceil_div(max(32 * fragments, copied), PACK_THREADS)
         arrays = (no_bias(c.dtype), c.w, no_bias(c.dtype), dense)

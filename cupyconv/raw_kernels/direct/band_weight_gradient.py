@@ -21,7 +21,8 @@ from cupyconv.raw_kernels.direct.band import (
 from cupyconv.raw_kernels.direct.banks import Access
 from cupyconv.raw_kernels.direct.method import MOST_TOGETHER
 from cupyconv.raw_kernels.direct.patch import CHANNEL, UNIT, WIDTH, Layout, Operand, small_divisor
-from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, kind_of, rounded_up, up_to
+from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, kind_of, up_to
+from cupyconv.raw_kernels.parameters import rounded_up
 
 MOST_STEPS, MOST_COLUMN_TILES = 32, 24
 RUNS = (8, 7, 6, 4)  # the earlier are preferred

@@ -17,9 +17,8 @@ from cupyconv.lowering import Axis, Correlation, View, no_bias, sum_type
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.direct.method import MOST_SCRATCH
 from cupyconv.raw_kernels.direct.patch import DIMENSIONS, UNIT, WIDTH
-from cupyconv.raw_kernels.direct.search import rounded_up
 from cupyconv.raw_kernels.direct.tiling import Detour
-from cupyconv.raw_kernels.parameters import ceil_div, divisor
+from cupyconv.raw_kernels.parameters import ceil_div, divisor, rounded_up
 
 SOURCE, THREADS, ROWS = ("direct/late_taps.cu", "late_taps"), 256, 8
 METHOD = "adds the last axis's taps afterwards"

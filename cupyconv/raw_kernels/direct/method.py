@@ -27,10 +27,10 @@ from cupyconv.raw_kernels.direct.search import (
     Cuts,
     Many,
     balanced,
-    rounded_up,
     up_to,
 )
 from cupyconv.raw_kernels.direct.tiling import Tiling
+from cupyconv.raw_kernels.parameters import rounded_up
 
 MOST_THREADS = 256
 MOST_TOGETHER = 8  # filters whose gradients a thread writes at once

@@ -11,8 +11,8 @@ import numpy as np
 
 from cupyconv.lowering import View
 from cupyconv.raw_kernels.direct.cost import Moves
-from cupyconv.raw_kernels.direct.search import Many, rounded_up
-from cupyconv.raw_kernels.parameters import ceil_div
+from cupyconv.raw_kernels.direct.search import Many
+from cupyconv.raw_kernels.parameters import ceil_div, rounded_up
 
 SAMPLE, GROUP, CHANNEL, DEPTH, HEIGHT, WIDTH = DIMENSIONS = range(6)
 UNIT = 16  # bytes: the widest access, and a row of the table
@@ -34,8 +34,7 @@ class Layout(NamedTuple):
     periods: Sequence[int]
     pitches: Sequence[Any]
     skews: Sequence[Any]
-    bytes: Any  # from the patch's place, which is `lead` bytes before its first cell
-    lead: int = 0
+    bytes: Any  # from the patch's place, which is `Operand.lead` bytes before its first cell
 
     def offset(self, cell: Sequence[Any]) -> Any:
         sides = zip(cell, self.periods, self.pitches, self.skews, strict=True)
@@ -196,7 +195,7 @@ class Operand:
                 pitches[d], skews[d] = size + skew * UNIT, 0
             size = size + (cells[d] - 1) * pitches[d] + (cells[d] - 1) // periods[d] * skews[d]
         size = rounded_up(self.lead + size, SECTOR)
-        return Layout(cells, periods, pitches, skews, size, self.lead)
+        return Layout(cells, periods, pitches, skews, size)
 
     def constants(self, layout: Layout, extends: bool = False) -> str:
         """The last arguments of `Mover`."""
@@ -221,7 +220,7 @@ class Operand:
         rows = self.rows(items)
         columns = items[WIDTH] if self.fastest == WIDTH else math.prod(items) // rows
         lanes = (_walking_lanes if self._walks(layout) else _column_lanes)(rows, columns, threads)
-        params += [self.view.offset * itemsize, start + layout.lead, table]
+        params += [self.view.offset * itemsize, start + self.lead, table]
         return [*params, rows, columns, threads // lanes, *small_divisor(lanes)]
 
     def _walks(self, layout: Layout) -> bool:

@@ -81,10 +81,6 @@ def balanced(size: Any, most: Any) -> Any:
     return np.ceil(size / np.ceil(size / most))
 
 
-def rounded_up(size: Any, unit: Any) -> Any:
-    return -(-size // unit) * unit
-
-
 def kind_of(*digits: Many) -> Many:
     """One number for each combination of digits below 256."""
     kind: Many = 256.0 ** np.arange(len(digits)) @ np.array(digits)

@@ -11,9 +11,9 @@ from cupyconv.options import Order
 from cupyconv.raw_kernels.direct import cost
 from cupyconv.raw_kernels.direct.method import MOST_THREADS
 from cupyconv.raw_kernels.direct.patch import UNIT, Layout, small_divisor
-from cupyconv.raw_kernels.direct.search import POWERS, Cuts, balanced, rounded_up, up_to
+from cupyconv.raw_kernels.direct.search import POWERS, Cuts, balanced, up_to
 from cupyconv.raw_kernels.direct.stencil import Stencil
-from cupyconv.raw_kernels.parameters import divisor
+from cupyconv.raw_kernels.parameters import divisor, rounded_up
 
 MOST_UNROLLED_LINE = 17
 PER_WEIGHT = 45  # instructions to stage those of one tap

@@ -10,8 +10,9 @@ from cupyconv.candidate import Candidate
 from cupyconv.raw_kernels.direct import cost
 from cupyconv.raw_kernels.direct.method import MOST_THREADS
 from cupyconv.raw_kernels.direct.patch import Layout, small_divisor
-from cupyconv.raw_kernels.direct.search import POWERS, Cuts, balanced, rounded_up, up_to
+from cupyconv.raw_kernels.direct.search import POWERS, Cuts, balanced, up_to
 from cupyconv.raw_kernels.direct.stencil import FLOAT_CHAIN, Stencil
+from cupyconv.raw_kernels.parameters import rounded_up
 
 TEAM = 8  # threads that add up their sums by shuffles
 MOST_OWNERS = MOST_THREADS // TEAM

@@ -22,8 +22,8 @@ from cupyconv.raw_kernels.direct.patch import (
     Operand,
     small_divisor,
 )
-from cupyconv.raw_kernels.direct.search import Cuts, rounded_up
-from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
+from cupyconv.raw_kernels.direct.search import Cuts
+from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisors, rounded_up
 
 
 class Detour(NamedTuple):
@@ -140,8 +140,7 @@ class Tiling(abc.ABC):
         head = self.x.parameters(x, self.firsts, x_steps, [0, x_table], cut.threads)
         places = [x.bytes if c.weight_gradient else 0, y_table]
         head += self.y.parameters(y, [0] * 6, y_steps, places, cut.threads)
-        for count in (*counts, chunks):
-            head += divisor(count)
+        head += divisors(*counts, chunks)
         for count in (cut.channels, cut.groups, cut.filters):
             head += small_divisor(count)
         head += [cut.threads, patches, cut.splits, buffer_bytes, route.split_stride]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cupyconv.candidate import SCRATCH, Candidate, Card
-from cupyconv.lowering import Correlation, View
+from cupyconv.lowering import Correlation, held
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.gemm import cost, pack, tiling
@@ -137,7 +137,7 @@ def _estimate(c: Correlation, card: Card, fmt: Format, cuts: Cuts) -> tuple[Many
 
 def _candidate(c: Correlation, card: Card, fmt: Format, cut: Cut[Counts]) -> Candidate:
     seconds, block, tile, box, counts = cut
-    packed = View(SCRATCH, c.dtype, 0, 0, 0, 0)
+    packed = held(SCRATCH, c.dtype)
     route = finish.route(c, card, counts.splits, SCRATCH + 1)
     plain, c = route.correlation, _merge_phases(route.correlation)
     phases, last = c.filters // plain.filters, plain.axes[2]

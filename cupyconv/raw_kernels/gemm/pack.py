@@ -8,7 +8,7 @@ from cupyconv.candidate import Card, Launch
 from cupyconv.lowering import Correlation, View, no_bias
 from cupyconv.raw_kernels import parameters
 from cupyconv.raw_kernels.formats import Format
-from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
+from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor, divisors
 
 SOURCE = ("gemm/pack.cu", "gemm_pack_filters")
 THREADS = 128
@@ -26,8 +26,7 @@ def launch(
     """Each `phases` filters of c are one filter of w, at taps `phase_stride` apart."""
     cells = packed_bytes(c, fmt, rows) // fmt.cell_bytes
     params = [cells, c.filters, c.channels, *divisor(ceil_div(c.filters * fmt.parts, rows))]
-    for count in (ceil_div(c.channels, fmt.chunk), *(axis.taps for axis in c.axes)):
-        params += divisor(count)
+    params += divisors(ceil_div(c.channels, fmt.chunk), *(axis.taps for axis in c.axes))
     params += [*parameters.view(c.w), *(axis.w_stride for axis in c.axes), phase_stride]
     constants: Constants = {
         "FORMAT": fmt.name,

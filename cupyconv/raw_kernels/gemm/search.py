@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels.gemm.block import Block
 from cupyconv.raw_kernels.gemm.tiling import Box, BoxAxis, Tile, lattices
-from cupyconv.raw_kernels.parameters import ceil_div
+from cupyconv.raw_kernels.parameters import ceil_div, power_of_two
 
 Many: TypeAlias = NDArray[Any]  # one entry for each cut
 Counts = TypeVar("Counts", bound=NamedTuple)
@@ -28,10 +28,6 @@ BOX_CAPACITIES = (64, 32, 16, 8, 4, 1)
 def _even(total: int, most: int) -> int:
     """The smallest piece that covers `total` in as few pieces as `most` would."""
     return -(-total // -(-total // most))
-
-
-def _power_of_two(size: int, most: int) -> int:
-    return min(1 << (size - 1).bit_length(), most)
 
 
 def _tiles(batch: int, sizes: tuple[int, ...], capacity: int, multiple: int) -> set[Tile]:
@@ -47,9 +43,9 @@ def _tiles(batch: int, sizes: tuple[int, ...], capacity: int, multiple: int) -> 
         for h in {_even(height, min(most, capacity // w)) for most in (2, 4, 8, capacity)}
     ]
     if multiple > 1:  # odd sizes may have no multiple that fits, but powers of two do
-        w = _power_of_two(width, min(capacity, 32))
-        h = _power_of_two(height, capacity // w)
-        faces.append((_power_of_two(depth, capacity // (h * w)), h, w))
+        w = power_of_two(width, min(capacity, 32))
+        h = power_of_two(height, capacity // w)
+        faces.append((power_of_two(depth, capacity // (h * w)), h, w))
     found = set()
     for d, h, w in faces:
         unit = multiple // math.gcd(multiple, d * h * w)

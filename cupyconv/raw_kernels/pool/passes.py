@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cupyconv.candidate import NOTHING, Card, Launch
-from cupyconv.lowering import View, sum_type
+from cupyconv.lowering import held, sum_type
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.parameters import Constants, Numbers, c_type, ceil_div, divisor
 
@@ -159,7 +159,7 @@ class Pass(NamedTuple):
             **constants,
         }
         reach = max(a.inputs + a.window + (a.outputs + 64) * a.stride for a in self.lines)
-        x, w, y = (View(b.array, b.dtype, 0, 0, 0, 0) for b in (self.source, codes, self.target))
+        x, w, y = (held(b.array, b.dtype) for b in (self.source, codes, self.target))
         arrays = (x, w, w._replace(array=NOTHING), y)
         blocks = ceil_div(math.prod(jobs) * lanes, threads)
         numbers = Numbers(dtype, reach)

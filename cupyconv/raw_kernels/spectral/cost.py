@@ -6,12 +6,13 @@ import math
 from typing import Any
 
 from cupyconv.candidate import Card
+from cupyconv.raw_kernels import finish
 from cupyconv.raw_kernels.spectral import passes, product
 from cupyconv.raw_kernels.spectral.fused import FusedSteps, Sweep
 from cupyconv.raw_kernels.spectral.passes import Pass, Shape
 from cupyconv.raw_kernels.spectral.steps import Side
 
-ISSUE = 128 * 1.75e9  # instructions that a multiprocessor's lanes take in a second
+ISSUE = 128 * finish.CLOCK  # instructions that a multiprocessor's lanes take in a second
 # The instructions, waits included, of each halving of a point's transform, of starting a butterfly,
 # of starting a block, and of each run of neighbours in a strip.
 HALVING, BUTTERFLY, BLOCK, RUN = 6.1, 58.0, 15000.0, 70.0

@@ -12,11 +12,11 @@ import math
 from typing import NamedTuple
 
 from cupyconv.candidate import NOTHING, Card, Launch
-from cupyconv.lowering import Correlation, View
-from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
+from cupyconv.lowering import Correlation, View, held
+from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisors
 from cupyconv.raw_kernels.spectral import passes, product
 from cupyconv.raw_kernels.spectral.passes import Shape
-from cupyconv.raw_kernels.spectral.steps import NOTE, Side, Steps, Track, held, spectrum_type
+from cupyconv.raw_kernels.spectral.steps import NOTE, Side, Steps, Track, spectrum_type
 from cupyconv.raw_kernels.spectral.tiling import Tiling
 
 ARRAYS = 6  # of scratch
@@ -176,7 +176,7 @@ class FusedSteps(Steps):
         if not outer:
             ends = [self._strips(end) for end in ends]
 
-        params = [n for m in (tiles, columns, terms, parts, *map(len, ranges)) for n in divisor(m)]
+        params = divisors(tiles, columns, terms, parts, *map(len, ranges))
         params += [*[r.start for r in ranges], rows.start, every if each > 1 else bundles.start]
         params += [c.bias.offset, c.bias.group, c.bias.channel]
         params += [end.tracks[0].size * end.tracks[0].stride for end in ends]

@@ -9,11 +9,17 @@ import numpy as np
 
 from cupyconv.candidate import SCRATCH, Call, Card, Launch
 from cupyconv.libraries.cufft import Transform
-from cupyconv.lowering import Correlation, View, sum_type
+from cupyconv.lowering import Correlation, View, held, sum_type
 from cupyconv.raw_kernels import parameters
-from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
+from cupyconv.raw_kernels.parameters import (
+    Constants,
+    ceil_div,
+    divisors,
+    power_of_two,
+    rounded_up,
+)
 from cupyconv.raw_kernels.spectral import product, tiling
-from cupyconv.raw_kernels.spectral.steps import NOTE, THREADS, Side, Steps, held, spectrum_type
+from cupyconv.raw_kernels.spectral.steps import NOTE, THREADS, Side, Steps, spectrum_type
 from cupyconv.raw_kernels.spectral.tiling import Tiling
 
 DATA, FILTERS, SUMS, DATA_NOTES, FILTER_NOTES, NEXT_SCRATCH = range(SCRATCH, SCRATCH + 6)
@@ -69,7 +75,7 @@ def _pitches(c: Correlation, t: Tiling) -> list[Any]:
 def _cells(c: Correlation, t: Tiling) -> Any:
     """Elements from one tile to the next."""
     line = ALIGNMENT // sum_type(c.dtype).itemsize
-    return ceil_div(math.prod(_pitches(c, t)), line) * line
+    return rounded_up(math.prod(_pitches(c, t)), line)
 
 
 def _seconds(c: Correlation, card: Card, t: Tiling) -> Any:
@@ -104,15 +110,13 @@ class LibrarySteps(Steps):
         self, side: Side, array: int, notes: View, rows: int, columns: int
     ) -> list[Launch | Call]:
         c, t, tiles = self.c, self.t, held(array, self.value)
-        chunk, bundles = _chunk(c.channels), rows * t.groups * columns
+        chunk, bundles = power_of_two(c.channels, PER_THREAD), rows * t.groups * columns
         spots = ceil_div(self.cells, PER_THREAD // chunk * 32) * 32
         chunks = ceil_div(c.channels, chunk)
         jobs = spots * chunks * (t.terms // c.channels)
         parts = ceil_div(jobs, THREADS)
         params = [jobs, parts, t.terms, self.cells]
-        params += [
-            n for m in (bundles, columns, spots, chunks, *_pitches(c, t)) for n in divisor(m)
-        ]
+        params += divisors(bundles, columns, spots, chunks, *_pitches(c, t))
         constants: Constants = {
             "RANK": len(c.axes),
             **self.lattice,
@@ -136,17 +140,17 @@ class LibrarySteps(Steps):
 
     def _scatter(self) -> Launch:
         c, t = self.c, self.t
-        chunk = _chunk(c.filters)
+        chunk = power_of_two(c.filters, PER_THREAD)
         spots = ceil_div(math.prod([axis.outputs for axis in c.axes]), PER_THREAD // chunk)
         chunks = ceil_div(c.filters, chunk)
         jobs = c.batch * c.groups * chunks * spots
         params = [jobs, c.filters, t.columns, self.cells, math.prod(t.sizes)]
-        params += [*divisor(c.groups), *divisor(spots), *divisor(chunks)]
+        params += divisors(c.groups, spots, chunks)
         params += parameters.view(c.y) + parameters.view(c.bias)
         for axis, cut, pitch in zip(c.axes, t.cuts, _pitches(c, t), strict=True):
             grid = tiling.lattice(axis, c.upsamples)
             params += parameters.axis(axis)
-            params += [*divisor(axis.outputs), *divisor(grid.phase_step), *divisor(cut.tile)]
+            params += divisors(axis.outputs, grid.phase_step, cut.tile)
             params += [cut.phases, cut.tap_phases, cut.tiles, pitch, grid.x_start]
         constants: Constants = {
             "RANK": len(c.axes),
@@ -158,8 +162,3 @@ class LibrarySteps(Steps):
         notes = self.data_notes, self.filter_notes
         arrays = held(SUMS, self.value), self.nothing, c.bias, *notes, c.y
         return self.launch("scatter", arrays, constants, params, ceil_div(jobs, THREADS))
-
-
-def _chunk(count: int) -> int:
-    """How many of `count` channels or filters a thread takes: a power of two."""
-    return min(1 << (count - 1).bit_length(), PER_THREAD)

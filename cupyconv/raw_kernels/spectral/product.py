@@ -7,10 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cupyconv.candidate import NOTHING, RESERVED_BYTES, Card, Launch
-from cupyconv.lowering import Correlation
+from cupyconv.lowering import Correlation, held
 from cupyconv.raw_kernels import finish, formats, parameters
-from cupyconv.raw_kernels.parameters import Constants, Numbers, ceil_div, divisor
-from cupyconv.raw_kernels.spectral.steps import THREADS, held, spectrum_type
+from cupyconv.raw_kernels.parameters import (
+    Constants,
+    Numbers,
+    ceil_div,
+    divisors,
+    power_of_two,
+)
+from cupyconv.raw_kernels.spectral.steps import THREADS, spectrum_type
 from cupyconv.raw_kernels.spectral.tiling import Tiling
 
 CHAIN = 64  # equal terms round the same way every time, and this many stay within the contract
@@ -66,7 +72,7 @@ def launch(
         map(ceil_div, (t.columns, t.rows, points), (block.columns, block.rows, block.frequencies))
     )
     params = [t.groups, t.rows, t.columns, t.terms, points]
-    params += [n for count in counts for n in divisor(count)]
+    params += divisors(*counts)
     data, filters, sums = (held(array, spectrum) for array in arrays)
     elements = max(t.data_tiles, t.filter_tiles, t.sum_tiles) * points
     return parameters.launch(
@@ -85,10 +91,10 @@ def launch(
 def _plain_block(c: Correlation, t: Tiling) -> Block:
     # As square a tile as fits: 4 x 4 was 20% faster on the H100 than 4 x 8, which crowds out the
     # loads in flight.
-    rows, columns = (_power_of_two(count, 8) for count in (t.rows, t.columns))
+    rows, columns = (power_of_two(count, 8) for count in (t.rows, t.columns))
     while rows * columns * spectrum_type(c).itemsize > 128:
         rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
-    warps = _power_of_two(ceil_div(t.rows, rows), 4)
+    warps = power_of_two(ceil_div(t.rows, rows), 4)
     constants: Constants = {
         "THREADS": THREADS,
         "ROWS": rows,
@@ -126,7 +132,3 @@ def _tensor_block(c: Correlation, card: Card, t: Tiling) -> Block:
     return Block(
         "tensor_product", constants, WARP_ROWS, columns, frequencies, 32 * UNITS * warps, shared
     )
-
-
-def _power_of_two(count: int, most: int) -> int:
-    return min(1 << (count - 1).bit_length(), most)

@@ -46,7 +46,7 @@ def offers(c: Correlation, card: Card, limit: int, scratch: int, count: int) -> 
     rough = (_rough_seconds(c, card, many, most, limit) + _reluctance(many)).ravel()
     found: list[Offer] = []
     tried = 0
-    for index in np.argsort(rough)[: max(LOOKED_AT, SHORTLIST)]:
+    for index in np.argsort(rough)[:LOOKED_AT]:
         if tried == SHORTLIST or rough[index] == np.inf:
             break
         t, known = tiling.tiling_at(c, options, index), len(found)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cupyconv.candidate import NOTHING, Card, Launch
-from cupyconv.lowering import Correlation, View, sum_type
+from cupyconv.lowering import Correlation, View, held, sum_type
 from cupyconv.raw_kernels import parameters
-from cupyconv.raw_kernels.parameters import Constants, Numbers, ceil_div, divisor
+from cupyconv.raw_kernels.parameters import Constants, Numbers, ceil_div, divisor, divisors
 from cupyconv.raw_kernels.spectral.tiling import Tiling, lattice
 
 THREADS = 256
@@ -41,13 +41,9 @@ class Side(NamedTuple):
     def params(self) -> list[int]:
         params = [self.view.offset, *self.strides]
         for t in self.tracks:
-            params += [*t[3:8], *divisor(t.step), t.size, t.cells, t.stride]
+            params += [t.start, t.per_tile, t.per_phase, t.per_box, t.per_tap_phase]
+            params += [*divisor(t.step), t.size, t.cells, t.stride]
         return params
-
-
-def held(array: int, dtype: np.dtype[Any]) -> View:
-    """A whole scratch array, or with NOTHING a null pointer of this type."""
-    return View(array, dtype, 0, 0, 0, 0)
 
 
 def spectrum_type(c: Correlation) -> np.dtype[Any]:
@@ -88,11 +84,10 @@ class Steps:
         self.data_notes, self.filter_notes = (held(array, NOTE) for array in notes)
         self.nothing = held(NOTHING, self.value)
 
-        self.geometry = [*divisor(c.groups), *divisor(c.filters), *divisor(c.channels)]
+        self.geometry = divisors(c.groups, c.filters, c.channels)
         self.geometry.append(parameters.boundary(c.boundary))
         for cut in t.cuts:
-            counts = cut.tiles, cut.phases, cut.boxes, cut.tap_phases
-            self.geometry += [n for count in counts for n in divisor(count)]
+            self.geometry += divisors(cut.tiles, cut.phases, cut.boxes, cut.tap_phases)
         step = max(track.step for side in every for track in side.tracks)
         self.reach = max(c.reach, step * max(t.sizes))
         self.lattice: Constants = {"PHASED": step > 1, "UPSAMPLED": c.upsamples}
@@ -143,7 +138,7 @@ class Steps:
         jobs = t.sum_tiles * math.prod(patches)
         blocks = min(jobs, 4 * self.card.multiprocessors)
         params = [jobs, blocks, t.terms]
-        params += [n for count in (t.columns, *patches, *patch, *words) for n in divisor(count)]
+        params += divisors(t.columns, *patches, *patch, *words)
         tracks = [
             track._replace(cells=cut.span)
             for track, cut in zip(self.data.tracks, t.cuts, strict=True)
