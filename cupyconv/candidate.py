@@ -19,6 +19,7 @@ class Card(NamedTuple):
     multiprocessors: int
     shared_per_multiprocessor: int  # bytes
     memory: int  # bytes
+    has_wgmma: bool = False  # and a compiler that can be made to use it
 
 
 class Kernel(NamedTuple):
@@ -28,6 +29,10 @@ class Kernel(NamedTuple):
     name: str
     constants: tuple[tuple[str, int | str], ...]
     shared_bytes: int  # the most dynamic shared memory that a launch may ask for
+
+    @property
+    def needs_wgmma(self) -> bool:
+        return self.name.startswith("wgmma_")
 
 
 class Launch(NamedTuple):

@@ -127,12 +127,15 @@ def on_device(device: int) -> AbstractContextManager[Any]:
 @functools.cache
 def card(device: int) -> Card:
     facts = cupy.cuda.runtime.getDeviceProperties(device)
+    arch = 10 * facts["major"] + facts["minor"]
     return Card(
         name=facts["name"].decode(),
-        arch=10 * facts["major"] + facts["minor"],
+        arch=arch,
         multiprocessors=facts["multiProcessorCount"],
         shared_per_multiprocessor=facts["sharedMemPerMultiprocessor"],
         memory=facts["totalGlobalMem"],
+        # CuPy adds its own -arch to ours. Older NVRTCs refuse two, and newer ones take sm_90a.
+        has_wgmma=arch == 90 and cupy.cuda.nvrtc.getVersion() >= (12, 9),
     )
 
 
@@ -157,7 +160,8 @@ def source(kernel: Kernel) -> tuple[str, tuple[str, ...]]:
     """The code and the compiler options of a kernel."""
     defines = [f"-D{name}={value}" for name, value in kernel.constants]
     code = f'// {_source_digest()}\n#include "{kernel.file}"\n'
-    return code, ("-std=c++17", f"-I{SOURCES}", *defines)
+    target = ["-arch=sm_90a"] if kernel.needs_wgmma else []
+    return code, ("-std=c++17", f"-I{SOURCES}", *defines, *target)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 //
 // A *chunk* is the CHANNELS real channels that one mma step sums over. A format turns the chunk at
 // one position into PLANES planes of eight 32-bit words, and multiplies fragments of such words.
+// LEFT is the operand that gives the product its rows.
 // Complex data is real data with twice the channels.
 #pragma once
 #include "output.cuh"
@@ -211,12 +212,9 @@ DEVICE void set_channel(Operand (&values)[Format::CHANNELS], int channel, T elem
   }
 }
 
-// Encodes a chunk, and stores its units `slice_pitch` units apart.
-// LEFT is the operand that gives the product its rows.
-template <bool LEFT, bool TRANSPOSED, bool EXTREME>
-DEVICE void store_chunk(const Operand (&values)[Format::CHANNELS], Unit* to, int slice_pitch) {
-  u32 words[Format::PLANES][8];
-  Format::template encode<LEFT, TRANSPOSED, EXTREME>(values, words);
+using Encoded = u32[Format::PLANES][8];
+
+DEVICE void store_units(const Encoded& words, Unit* to, int slice_pitch) {
 #pragma unroll
   for (int slice = 0; slice < SLICES; ++slice) {
     const u32* from = words[slice / 2] + slice % 2 * 4;

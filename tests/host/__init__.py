@@ -18,7 +18,7 @@ from cupyconv.candidate import Card
 
 from host import libraries
 
-HEADER = Path(__file__).with_name("cuda_on_host.h")
+HEADERS = [Path(__file__).with_name(name) for name in ("cuda_on_host.h", "hopper_on_host.h")]
 BUILDS = Path(__file__).parents[2] / "build" / "host-kernels"
 FLAGS = [
     *["-O1", "-march=native", "-shared", "-fPIC", "-w", "-fno-strict-aliasing"],
@@ -32,7 +32,7 @@ CARDS = {
     75: Card("T4", 75, 40, 64 << 10, 16 << 30),
     80: Card("A100", 80, 108, 164 << 10, 40 << 30),
     89: Card("RTX 4090", 89, 128, 100 << 10, 24 << 30),
-    90: Card("H100", 90, 132, 228 << 10, 80 << 30),
+    90: Card("H100", 90, 132, 228 << 10, 80 << 30, has_wgmma=True),
     120: Card("RTX 5090", 120, 170, 100 << 10, 32 << 30),
 }
 
@@ -63,7 +63,9 @@ def signature(array):
 @functools.cache
 def load(kernel, device):
     code, options = runtime.source(kernel)
-    code = f"{HEADER.read_text()}\n{code}\nHOST_ENTRY({kernel.name})\n"
+    headers = "".join(header.read_text() for header in HEADERS[: 1 + kernel.needs_wgmma])
+    code = f"{headers}\n{code}\nHOST_ENTRY({kernel.name})\n"
+    options = [option for option in options if not option.startswith("-arch")]
     library = (
         BUILDS / f"{hashlib.sha256(repr((code, options, FLAGS)).encode()).hexdigest()[:32]}.so"
     )

@@ -39,7 +39,7 @@ static Fibre fibres[MAX_THREADS];
 static Lane lanes[MAX_THREADS];
 static jmp_buf launcher;
 static const char* failure;
-static int threads, shared_bytes;
+static int threads, finished, shared_bytes;
 static void (*kernel)();
 alignas(128) static char shared[228 * 1024];
 
@@ -64,9 +64,14 @@ static void with_whole_warp(Instruction instruction) {
 static void run_fibre() {
   if (!_setjmp(fibres[threadIdx.x].state)) _longjmp(launcher, 1);
   while (true) {
+    int block = blockIdx.x;
     kernel();
-    if (int(threadIdx.x) + 1 < threads) switch_to(threadIdx.x + 1);
-    else if (!_setjmp(fibres[threadIdx.x].state)) _longjmp(launcher, 1);
+    finished += 1;
+    // Warps that wait for one another may end in any order.
+    while (int(blockIdx.x) == block) {
+      if (finished < threads) switch_to((threadIdx.x + 1) % threads);
+      else if (!_setjmp(fibres[threadIdx.x].state)) _longjmp(launcher, 1);
+    }
   }
 }
 
@@ -89,7 +94,7 @@ static const char* launch(void (*entry)(), unsigned blocks, int thread_count, in
     if (!_setjmp(launcher)) setcontext(&context);
   }
   for (blockIdx.x = 0; blockIdx.x < blocks && !failure; ++blockIdx.x) {
-    memset(shared, 0xff, shared_bytes + 1024);
+    memset(shared, 0xff, shared_bytes + 1024), finished = 0;
     for (int t = 0; t < threads; ++t)
       fibres[t].block_barriers = fibres[t].warp_barriers = fibres[t].copy_count = 0;
     if (!_setjmp(launcher)) threadIdx.x = 0, _longjmp(fibres[0].state, 1);
@@ -154,6 +159,10 @@ static bool __syncthreads_or(bool vote) {
   bool result = any;
   __syncthreads();
   return result;
+}
+
+static void __syncwarp() {
+  host::with_whole_warp([](host::Lane*) {});
 }
 
 template <class T>

@@ -10,7 +10,7 @@ from cupyconv.candidate import Candidate, Card, UnsupportedError
 from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels import finish
 from cupyconv.raw_kernels.formats import format_for
-from cupyconv.raw_kernels.gemm import correlate, weight_gradient
+from cupyconv.raw_kernels.gemm import mma, wgmma
 
 # Offsets and coordinates have 64 bits, but the counts of channels, taps and tiles have 32.
 MAX_COUNT = 2**30
@@ -21,8 +21,8 @@ def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
     c = c.in_three_axes()
     if max(c.channels * c.taps, c.filters) >= MAX_COUNT:
         raise UnsupportedError("takes fewer than 2**30 filters, and weights in each")
-    plan = weight_gradient.candidates if c.weight_gradient else correlate.candidates
-    found = plan(c, card, format_for(c, card), count)
+    fmt = format_for(c, card)
+    found = wgmma.candidates(c, card, fmt, count) + mma.candidates(c, card, fmt, count)
     if not found:
         raise UnsupportedError("would need too many blocks for this shape")
     # The model ranks cuts, which all move the same arrays, and so leaves that out.

@@ -1,30 +1,33 @@
-// Writes a block's sums. They pass through shared memory, so that a warp's stores run along the
-// result's fastest axis whatever the layout of the fragments.
+// Writes sums. They pass through shared memory, so that a warp's stores run along the result's
+// fastest axis whatever the layout of the fragments.
 #pragma once
 #include "patch.cuh"
 
-// The pitch keeps the banks apart both for fragments going in and for whole columns coming out.
-constexpr int TILE_PITCH = COLUMNS + (ROWS_FASTEST ? 1 : 8);
-// What the tile is to y. Merged phases are rows of the tile, but neighbouring columns of y.
-constexpr int FILTERS = ROWS / PARTS / MERGED_PHASES, Y_COLUMNS = COLUMNS * MERGED_PHASES;
+// Sums on their way out, laid along that axis. The padding keeps the banks apart for fragments
+// going in, whose neighbouring registers are columns with mma.sync and rows with wgmma.
+template <int TILE_ROWS, int TILE_COLUMNS>
+struct SumTile {
+  static constexpr int PITCH =
+      (ROWS_FASTEST ? TILE_ROWS : TILE_COLUMNS) + (ROWS_FASTEST == WGMMA ? 8 : 4);
+  alignas(16) Sum sums[(ROWS_FASTEST ? TILE_COLUMNS : TILE_ROWS) * PITCH];
 
-// Takes the place of the last stage. The kernel fills it, and passes a barrier.
-struct Epilogue {
-  alignas(16) Sum tile[ROWS * TILE_PITCH];
-  alignas(16) Value bias[FILTERS];
-  i64 offsets[Y_COLUMNS];  // of each column in y, in bytes, or NOWHERE
-  int places[COLUMNS];     // of each column in the tile, for a kernel that reorders them
+  DEVICE Sum& operator()(int row, int column) {
+    return sums[ROWS_FASTEST ? column * PITCH + row : row * PITCH + column];
+  }
 };
-static_assert(sizeof(Epilogue) <= SLICES * SLICE_PITCH * sizeof(Unit) && FILTERS <= THREADS);
 
-DEVICE Epilogue& epilogue() { return *reinterpret_cast<Epilogue*>(dynamic_shared()); }
-
-constexpr int BATCH = 8;
+// Where a tile goes in y.
+struct Destination {
+  Y* corner;
+  int rows, columns;
+  i64 row_stride;
+  const i64* offsets;  // of each column, in bytes, or NOWHERE
+  bool vectors;        // each WRITE_WIDTH along the fastest axis are contiguous and aligned
+};
 
 // Writes a thread's vectors `first` to `count`, of WIDTH elements, in batches of SIZE.
 // Vector i goes `offset(i)` bytes from y; with ROWS_FASTEST that may be NOWHERE.
-// `biased_sum(i, element)` reads the tile.
-template <int WIDTH, bool KEEPS_OLD, int SIZE = BATCH, class Offset, class BiasedSum>
+template <int WIDTH, bool KEEPS_OLD, int SIZE, class Offset, class BiasedSum>
 DEVICE void write_vectors(Y* y, int first, int count, const Scalars& scalars, Offset offset,
                           BiasedSum biased_sum) {
   struct alignas(WIDTH * sizeof(Y)) Vector {
@@ -56,52 +59,54 @@ DEVICE void write_vectors(Y* y, int first, int count, const Scalars& scalars, Of
     write_vectors<WIDTH, KEEPS_OLD, 1>(y, first, count, scalars, offset, biased_sum);
 }
 
+// The most crews, each of enough lanes to cover `span`, among which `rows` divide in fours.
+DEVICE constexpr int crews_for(int writers, int span, int rows) {
+  int crews = 1;
+  while (writers >= 2 * crews * span && writers % (2 * crews) == 0 && rows % (8 * crews) == 0)
+    crews *= 2;
+  return crews;
+}
+
 // A thread takes WIDTH neighbouring columns and goes down some of their rows; or, with
-// ROWS_FASTEST, one row and some of its columns.
-template <int WIDTH, bool KEEPS_OLD, class ValueAt>
-DEVICE void write_tile_by(Y* y, const Scalars& scalars, int rows, i64 row_stride, int columns,
-                          ValueAt value_at) {
-  const Epilogue& e = epilogue();
+// ROWS_FASTEST, WIDTH neighbouring rows and some of their columns.
+template <int WRITERS, int Y_ROWS, int Y_COLUMNS, int WIDTH, bool KEEPS_OLD, class BiasedSum>
+DEVICE void write_tile_by(const Destination& to, const Scalars& scalars, BiasedSum biased_sum) {
+  constexpr int BATCH = WGMMA ? 4 : 8;  // wgmma's other sums still hold their registers
+  u32 thread = threadIdx.x % WRITERS;
   if constexpr (ROWS_FASTEST) {
-    constexpr int TEAMS = THREADS / FILTERS, SHARE = (Y_COLUMNS + TEAMS - 1) / TEAMS;
-    int row = threadIdx.x % FILTERS, first = threadIdx.x / FILTERS * SHARE;
-    if (row >= rows) return;
-    Value bias = e.bias[row];
-    write_vectors<1, KEEPS_OLD>(
-        y + row * row_stride, 0, smaller(SHARE, columns - first), scalars,
-        [&](int i) { return e.offsets[first + i]; },
-        [&](int i, int) { return value_at(row, first + i) + bias; });
+    constexpr int LANES = Y_ROWS / WIDTH, CREWS = WRITERS / LANES;
+    int row = thread % LANES * WIDTH, first = thread / LANES;
+    if (row >= to.rows || first >= CREWS) return;
+    write_vectors<WIDTH, KEEPS_OLD, smaller(BATCH, (Y_COLUMNS + CREWS - 1) / CREWS)>(
+        to.corner + row * to.row_stride, 0, (to.columns - first + CREWS - 1) / CREWS, scalars,
+        [&](int i) { return to.offsets[first + i * CREWS]; },
+        [&](int i, int j) { return biased_sum(row + j, first + i * CREWS); });
   } else {
-    // Enough lanes to span the columns, but no team has less than a batch of rows.
-    constexpr int SPAN = Y_COLUMNS / WIDTH, SPANNING = SPAN <= 32 ? 32 : SPAN <= 64 ? 64 : 128;
-    constexpr int TEAMS = FILTERS % (BATCH * THREADS / SPANNING) ? 1 : THREADS / SPANNING;
-    constexpr int LANES = THREADS / TEAMS, SHARE = FILTERS / TEAMS;
-    int first = threadIdx.x / LANES * SHARE;
+    constexpr int CREWS = crews_for(WRITERS, Y_COLUMNS / WIDTH, Y_ROWS);
+    constexpr int LANES = WRITERS / CREWS, SHARE = Y_ROWS / CREWS;
+    int first = thread / LANES * SHARE;
 #pragma unroll 1
-    for (int column = threadIdx.x % LANES * WIDTH; column < columns; column += LANES * WIDTH) {
-      if (!exists(e.offsets[column])) continue;
-      Y* top = advance(plus_bytes(y, e.offsets[column]), row_stride, first);
-      i64 pitch = opaque(row_stride * i64(sizeof(Y)));
-      write_vectors<WIDTH, KEEPS_OLD>(
-          top, 0, smaller(SHARE, rows - first), scalars, [&](int i) { return i * pitch; },
-          [&](int i, int j) { return value_at(first + i, column + j) + e.bias[first + i]; });
+    for (int column = thread % LANES * WIDTH; column < to.columns; column += LANES * WIDTH) {
+      if (!exists(to.offsets[column])) continue;
+      Y* top = advance(plus_bytes(to.corner, to.offsets[column]), to.row_stride, first);
+      i64 pitch = opaque(to.row_stride * i64(sizeof(Y)));
+      write_vectors<WIDTH, KEEPS_OLD, smaller(BATCH, SHARE)>(
+          top, 0, smaller(SHARE, to.rows - first), scalars, [&](int i) { return i * pitch; },
+          [&](int i, int j) { return biased_sum(first + i, column + j); });
     }
   }
 }
 
-// Writes `rows` rows, `row_stride` apart. `value_at(row, column)` reads the tile.
-// `vectors`: the columns come in contiguous groups of WRITE_WIDTH, each aligned in y.
-template <class ValueAt>
-DEVICE void write_tile(Y* y, const Scalars& scalars, int rows, i64 row_stride, int columns,
-                       bool vectors, ValueAt value_at) {
-  constexpr int WIDTH = ROWS_FASTEST ? 1 : WRITE_WIDTH;
+// WRITERS neighbouring threads write up to Y_ROWS x Y_COLUMNS values `biased_sum(row, column)`.
+template <int WRITERS, int Y_ROWS, int Y_COLUMNS, class BiasedSum>
+DEVICE void write_tile(const Destination& to, const Scalars& scalars, BiasedSum biased_sum) {
+  constexpr int WIDTH = WRITE_WIDTH;
+  bool vectors = WIDTH > 1 && to.vectors;
   if (keeps_old(scalars)) {
-    if (WIDTH > 1 && vectors)
-      write_tile_by<WIDTH, true>(y, scalars, rows, row_stride, columns, value_at);
-    else write_tile_by<1, true>(y, scalars, rows, row_stride, columns, value_at);
+    if (vectors) write_tile_by<WRITERS, Y_ROWS, Y_COLUMNS, WIDTH, true>(to, scalars, biased_sum);
+    else write_tile_by<WRITERS, Y_ROWS, Y_COLUMNS, 1, true>(to, scalars, biased_sum);
   } else {
-    if (WIDTH > 1 && vectors)
-      write_tile_by<WIDTH, false>(y, scalars, rows, row_stride, columns, value_at);
-    else write_tile_by<1, false>(y, scalars, rows, row_stride, columns, value_at);
+    if (vectors) write_tile_by<WRITERS, Y_ROWS, Y_COLUMNS, WIDTH, false>(to, scalars, biased_sum);
+    else write_tile_by<WRITERS, Y_ROWS, Y_COLUMNS, 1, false>(to, scalars, biased_sum);
   }
 }

@@ -47,5 +47,7 @@ KERNEL(gemm_pack_filters, PACK_THREADS) {
     Value value = present ? convert<Value>(w[w_at + c * p.w.channel]) : Value{};
     set_channel(values, c, row_of(conjugate_if<CONJUGATE_W>(value), row % 2));
   }
-  store_chunk<true, false, true>(values, to, PACKED_ROWS);
+  Encoded words;
+  Format::encode<true, false, true>(values, words);
+  store_units(words, to, PACKED_ROWS);
 }

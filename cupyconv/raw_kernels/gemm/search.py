@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cupyconv.lowering import Correlation
-from cupyconv.raw_kernels.gemm.block import Block
 from cupyconv.raw_kernels.gemm.tiling import Box, BoxAxis, Tile, lattices
 from cupyconv.raw_kernels.parameters import ceil_div, power_of_two
 
 Many: TypeAlias = NDArray[Any]  # one entry for each cut
+Block = TypeVar("Block", bound=NamedTuple)  # that of a main loop
 Counts = TypeVar("Counts", bound=NamedTuple)
 
 BOX_CAPACITIES = (64, 32, 16, 8, 4, 1)
@@ -33,7 +33,7 @@ def _even(total: int, most: int) -> int:
 def _tiles(batch: int, sizes: tuple[int, ...], capacity: int, multiple: int) -> set[Tile]:
     """Tiles of at most `capacity` positions, and of a multiple of `multiple`."""
     depth, height, width = sizes
-    widths = {min(w, capacity) for w in (8, 16, 32, capacity) if w < 2 * width}
+    widths = {min(w, capacity) for w in (8, 16, 32, 64, capacity) if w < 2 * width}
     widths |= {_even(width, min(most, capacity)) for most in (32, capacity)}
     if depth * height * batch < capacity // 8:  # so few rows that only wide ones fill a tile
         widths.add(_even(width, capacity // (depth * height * batch)))
@@ -79,11 +79,11 @@ def _boxes(filter_axes: tuple[tuple[int, int, int], ...]) -> tuple[list[Box], Ma
 
 
 @functools.lru_cache(maxsize=64)
-def _block_table(blocks: tuple[Block, ...]) -> Many:
+def _block_table(blocks: tuple[NamedTuple, ...]) -> Many:
     return np.array(blocks, float).T
 
 
-class Cut(NamedTuple, Generic[Counts]):
+class Cut(NamedTuple, Generic[Block, Counts]):
     seconds: float
     block: Block
     tile: Tile
@@ -91,7 +91,7 @@ class Cut(NamedTuple, Generic[Counts]):
     counts: Counts  # what the kernel's planner derived from the rest
 
 
-class Cuts:
+class Cuts(Generic[Block]):
     """Every block with every box and every tile of the capacities that it asks for."""
 
     def __init__(
@@ -133,7 +133,8 @@ class Cuts:
         self._gather()
 
     def _gather(self) -> None:
-        self.block = Block(*_block_table(self._blocks).take(self._which_block, axis=1))
+        table = _block_table(self._blocks).take(self._which_block, axis=1)
+        self.block: Block = self._blocks[0]._make(table)
         fields = self._pairs.take(self._pair, axis=1)
         self.width, self.positions, tiles, self.taps, self.boxes, self.rows, self.columns, run = (
             fields
@@ -142,7 +143,7 @@ class Cuts:
         self.cells = self.rows * self.columns  # of the input patch, for one chunk
         self.row_span = run * self._stride  # the elements from one end of its rows to the other
 
-    def cheapest(self, seconds: Many, counts: Counts, count: int) -> Iterator[Cut[Counts]]:
+    def cheapest(self, seconds: Many, counts: Counts, count: int) -> Iterator[Cut[Block, Counts]]:
         """The best cut of each block, then the next best of each, and so on, up to `count`."""
         order = np.argsort(seconds, kind="stable")
         if count > 1:

@@ -54,6 +54,8 @@ struct Box {
   Index first_tap[3];  // in the filter
   Index reach[3];      // from the input of an output's first tap to that of the box's first tap
 
+  Box() = default;
+
   // Takes the box's digits from `index`.
   DEVICE Box(const Tiling& tiling, const Taps (&taps)[3], int& index) {
 #pragma unroll

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple, TypeAlias
 
-from cupyconv.lowering import Axis, Correlation, View
+from cupyconv.lowering import Axis, Correlation
 from cupyconv.raw_kernels import parameters
-from cupyconv.raw_kernels.formats import Format
-from cupyconv.raw_kernels.gemm.block import Block
+from cupyconv.raw_kernels.gemm.operand import Operand
 from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
 
 Tile: TypeAlias = tuple[int, int, int, int]  # samples, then outputs along each axis
@@ -50,64 +49,100 @@ def lattices(c: Correlation) -> tuple[Lattice, ...]:
     return tuple(lattice(axis, outer=a < 2) for a, axis in enumerate(c.axes))
 
 
-def parameters_of(c: Correlation, tile: Tile, box: Box) -> list[int]:
-    """The fields of `Tiling`."""
-    params: list[int] = []
-    input_axes = [(1, tile[0], 0, 1, c.batch, c.x.outer)]
-    output_axes = [(1, tile[0], 0, 1, c.batch, c.y.outer)]
-    for axis, lattice, outputs, part in zip(c.axes, lattices(c), tile[1:], box, strict=True):
-        runs, length = part.runs, outputs + (part.size - 1) // part.runs * part.shift
-        if part.size * outputs < runs * length:
-            runs, length = part.size, outputs  # the taps lie so far apart that they share nothing
-        params += [
-            *parameters.axis(axis),
-            *divisor(lattice.phases),
-            *divisor(ceil_div(lattice.outputs, outputs)),
+class PatchAxis(NamedTuple):
+    runs: int
+    length: int
+    run_step: int
+    step: int
+
+
+class Patch:
+    """Some chunks of a box of an array, as they lie in shared memory."""
+
+    def __init__(self, axes: list[PatchAxis], operand: Operand, chunks: int, odd: bool) -> None:
+        """`odd`: a row may begin at an odd index."""
+        last = axes[3]
+        if last.runs != last.step:  # taps so far apart that the row has gaps
+            operand = operand._replace(pairs=False)
+        self.axes, self.operand, self.chunks = axes, operand, chunks
+        *outer, columns = (axis.runs * axis.length for axis in axes)
+        self.rows = math.prod(outer)
+        self.cells = self.rows * columns
+        self.pitch = operand.pitch(self.cells, chunks)
+        self.loads_per_row = ceil_div(columns + odd, 2) if operand.pairs else columns
+        self.loads = chunks * self.rows * self.loads_per_row
+        self.table = self.loads_per_row + self.rows * (1 if operand.vectors else chunks)
+
+    def constants(self, name: str, threads: int, depth: int) -> Constants:
+        rounds = ceil_div(self.loads, threads * depth)
+        return self.operand.constants(name, depth, rounds, self.axes[3].runs)
+
+    def fields(self, extents: list[tuple[int, int]]) -> list[int]:
+        """Those of `Patch`, in an array whose four axes have these (size, stride)."""
+        params, view = [], self.operand.view
+        for (runs, length, *steps), (size, stride) in zip(self.axes, extents, strict=True):
+            params += [*divisor(runs * length), *divisor(length), *steps]
+            params += [size, stride * view.dtype.itemsize]
+        params += [self.rows, self.cells]
+        for small in (self.chunks, self.pitch, self.loads_per_row):
+            params += [small, ceil_div(2**31, small)]
+        return [*params, view.channel * view.dtype.itemsize]
+
+
+class Tiling:
+    def __init__(self, c: Correlation, tile: Tile, box: Box, x: Operand, chunks: int) -> None:
+        """`chunks` of x are staged at a time."""
+        self.tile, self.box, self.lattices = tile, box, lattices(c)
+        self.positions, self.taps = math.prod(tile), math.prod([axis.size for axis in box])
+        self.boxes = math.prod([axis.boxes for axis in box])
+        self.tiles = ceil_div(c.batch, tile[0])
+        inputs, self._outputs = [PatchAxis(1, tile[0], 0, 1)], [PatchAxis(1, tile[0], 0, 1)]
+        for axis, lattice, outputs, part in zip(c.axes, self.lattices, tile[1:], box, strict=True):
+            runs, length = part.runs, outputs + (part.size - 1) // part.runs * part.shift
+            if part.size * outputs < runs * length:
+                runs, length = part.size, outputs  # the taps lie so far apart that they share nothing
+            inputs.append(PatchAxis(runs, length, part.step * lattice.dilation, lattice.stride))
+            self._outputs.append(PatchAxis(1, outputs, 0, lattice.stride * axis.up // axis.stride))
+            self.tiles *= lattice.phases * ceil_div(lattice.outputs, outputs)
+        last = c.axes[2]
+        even = math.gcd(last.before, tile[3] * last.stride) % 2 == 0 and last.up == box[2].boxes == 1
+        self.input = Patch(inputs, x, chunks, odd=not even)
+
+    def output(self, y: Operand, chunks: int) -> Patch:
+        return Patch(self._outputs, y, chunks, odd=self.tile[3] % 2 == 1)
+
+    def fields(self, c: Correlation, output: Patch) -> list[int]:
+        """Those of `Tiling`. c may differ from the first one in its strides."""
+        params: list[int] = []
+        for axis, lattice, outputs, part, patch in zip(
+            c.axes, self.lattices, self.tile[1:], self.box, self.input.axes[1:], strict=True
+        ):
+            params += parameters.axis(axis)
+            params += parameters.divisors(
+                lattice.phases, ceil_div(lattice.outputs, outputs), part.step, part.boxes
+            )
+            params += [part.size, *divisor(patch.runs), part.shift]
+        return [
+            *params,
+            *divisor(ceil_div(c.batch, self.tile[0])),
+            *self.input.fields([(c.batch, c.x.outer), *[(a.inputs, a.x_stride) for a in c.axes]]),
+            *output.fields([(c.batch, c.y.outer), *[(a.outputs, a.y_stride) for a in c.axes]]),
+            parameters.boundary(c.boundary),
         ]
-        params += [*divisor(part.step), *divisor(part.boxes), part.size, *divisor(runs), part.shift]
-        input_axes.append(
-            (runs, length, part.step * lattice.dilation, lattice.stride, axis.inputs, axis.x_stride)
+
+    def constants(self, c: Correlation) -> Constants:
+        return {
+            "UPSAMPLED": c.upsamples,
+            "PHASED": any(lattice.phases > 1 for lattice in self.lattices),
+            "HAS_RUNS": any(axis.runs > 1 or axis.shift > 1 for axis in self.box),
+            "EXTENDED": c.extends,
+        }
+
+    def explain(self, instruction: str, rows: int, splits: int) -> str:
+        fmt = self.input.operand.format
+        positions, taps = ("x".join(map(str, s)) for s in (self.tile, [a.size for a in self.box]))
+        return (
+            f"{fmt.label} on {instruction}; {rows // fmt.parts} filters by {positions} "
+            f"positions; {self.input.chunks * fmt.chunk} channels and {taps} taps at a time"
+            + (f"; sum split {splits} ways" if splits > 1 else "")
         )
-        output_axes.append(
-            (1, outputs, 0, lattice.stride * axis.up // axis.stride, axis.outputs, axis.y_stride)
-        )
-    params += divisor(ceil_div(c.batch, tile[0]))
-    return [
-        *params,
-        *_patch(input_axes, c.x),
-        *_patch(output_axes, c.y),
-        parameters.boundary(c.boundary),
-    ]
-
-
-def _patch(axes: list[tuple[int, int, int, int, int, int]], view: View) -> list[int]:
-    """The fields of `Patch`, from axes of (runs, length, run_step, step, size, stride)."""
-    params = []
-    for runs, length, *rest, stride in axes:
-        params += [*divisor(runs * length), *divisor(length), *rest, stride * view.dtype.itemsize]
-    *outer, columns = (runs * length for runs, length, *_ in axes)
-    return [
-        *params,
-        math.prod(outer),
-        math.prod(outer) * columns,
-        ceil_div(2**31, columns),
-        view.channel * view.dtype.itemsize,
-    ]
-
-
-def constants_of(c: Correlation, box: Box) -> Constants:
-    return {
-        "UPSAMPLED": c.upsamples,
-        "PHASED": any(lattice.phases > 1 for lattice in lattices(c)),
-        "HAS_RUNS": any(axis.runs > 1 or axis.shift > 1 for axis in box),
-        "EXTENDED": c.extends,
-    }
-
-
-def explain(block: Block, fmt: Format, tile: Tile, box: Box, chunks: int, splits: int) -> str:
-    positions, taps = ("x".join(map(str, sizes)) for sizes in (tile, [axis.size for axis in box]))
-    return (
-        f"{fmt.label}; {block.rows // fmt.parts} filters by {positions} "
-        f"positions; {chunks * fmt.chunk} channels and {taps} taps at a time"
-        + (f"; sum split {splits} ways" if splits > 1 else "")
-    )

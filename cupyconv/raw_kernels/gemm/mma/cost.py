@@ -1,4 +1,4 @@
-"""Estimates the time of the gemm kernels, for many cuts at once.
+"""Estimates the time of the mma.sync kernels, for many cuts at once.
 
 A block alternates between staging and multiplying, and resident blocks overlap the two. A wave of
 them takes about the longest of three times: one block's own critical path, the issue slots of all
@@ -15,7 +15,8 @@ import numpy as np
 from cupyconv.candidate import Card
 from cupyconv.raw_kernels import finish
 from cupyconv.raw_kernels.formats import Format
-from cupyconv.raw_kernels.gemm.block import Block, Operand
+from cupyconv.raw_kernels.gemm.mma.block import Block
+from cupyconv.raw_kernels.gemm.operand import Operand
 from cupyconv.raw_kernels.gemm.search import Many
 
 LDMATRIX = 16.0  # of four warps, which share one port

@@ -1,19 +1,18 @@
-"""The planner's side of block.cuh: a block's shape, registers and shared memory."""
+"""A block of the mma.sync kernels: its shape, registers and shared memory."""
 
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cupyconv.candidate import LEAST_L1, RESERVED_BYTES, Card
-from cupyconv.lowering import Correlation, View
 from cupyconv.raw_kernels.formats import Format
+from cupyconv.raw_kernels.gemm.correlate import MOST_MERGED
+from cupyconv.raw_kernels.gemm.main_loop import MainLoop
 from cupyconv.raw_kernels.parameters import Constants, ceil_div
 
-MOST_MERGED = 2  # output phases in one tile
 LOOP_REGISTERS = 52  # addresses, counters and gathered fragments
 
 
@@ -70,28 +69,24 @@ class Block(NamedTuple):
         per_row_tile = 4 * (column_tiles * fmt.registers_per_sum + fmt.planes)
         return registers - self.row_tiles * per_row_tile - LOOP_REGISTERS
 
-    def constants(
-        self, fmt: Format, column_tiles: int, steps: int, stages: int, ragged: bool
-    ) -> Constants:
-        """What both kernels compile in, for `stages` stages of `steps` steps; fewer if `ragged`."""
-        # Longer chains would lose accuracy, and a remainder runs slower than a whole chain.
-        chain = min(fmt.chains, key=lambda length: ceil_div(steps, length) + steps % length / 4)
-        return {
-            "FORMAT": fmt.name,
+    def main_loop(
+        self, name: str, fmt: Format, column_tiles: int, constants: Constants, patch_cell: int, jobs: int
+    ) -> MainLoop:
+        constants = {
+            **constants,
             "ROW_TILES": self.row_tiles,
             "COLUMN_TILES": column_tiles,
             "ROW_WARPS": self.row_warps,
             "COLUMN_WARPS": self.column_warps,
+            "TEAMS": 0,
+            "TEAM_WARPS": 0,
             "BLOCKS_PER_SM": self.resident,
             "SLICE_PITCH": self.cells,
             "PATCH_TABLE": self.patch_table,
             "STEP_TABLE": self.step_table,
-            "CHAIN": chain,
-            "TAIL": ragged or steps % chain != 0,
-            "SHORT_CHAINS": fmt.short_chains,
-            "LONG_SUM": stages * ceil_div(steps, chain) * chain > 1.5 * fmt.retire_steps,
-            "RETIRE_STEPS": fmt.retire_steps,
         }
+        source, shared = (f"gemm/mma/{name}.cu", f"gemm_{name}"), self.cells * fmt.cell_bytes
+        return MainLoop("mma.sync", source, constants, [patch_cell], jobs, self.threads, shared)
 
 
 @functools.lru_cache(maxsize=256)
@@ -124,52 +119,8 @@ def _fit(shape: Shape, tier: Tier, fmt: Format, card: Card) -> Block | None:
         block = Block(
             *shape[:4], resident, cells, tier.patch_table, tier.step_table, LEAST_L1 + tier.unused
         )
-        epilogue = (
-            block.rows * (block.columns + 9) * fmt.sum_bytes + (8 * MOST_MERGED + 4) * block.columns
-        )
+        sums = max(block.rows * (block.columns + 9), (block.rows + 5) * block.columns)
+        epilogue = sums * fmt.sum_bytes + (8 * MOST_MERGED + 4) * block.columns
         if cells * fmt.cell_bytes >= epilogue:
             return block
     return None
-
-
-class Operand(NamedTuple):
-    """An array that a `Stager` moves to shared memory."""
-
-    view: View
-    channels: int
-    strides: tuple[int, ...]  # spatial
-    format: Format
-
-    @classmethod
-    def input_of(cls, c: Correlation, fmt: Format) -> Operand:
-        return cls(c.x, c.channels, tuple(axis.x_stride for axis in c.axes), fmt)
-
-    @property
-    def ragged(self) -> bool:
-        return self.channels % self.format.chunk != 0
-
-    @property
-    def vectors(self) -> bool:
-        view = self.view
-        step = (
-            math.gcd(self.format.chunk, view.outer, view.group, *self.strides) * view.dtype.itemsize
-        )
-        return view.channel == 1 and step % 16 == view.misalignment == 0 and not self.ragged
-
-    @property
-    def registers_per_cell(self) -> int:
-        size = self.view.dtype.itemsize
-        return self.format.chunk * (size if self.vectors else max(size, 4)) // 4
-
-    def depth(self, cells_per_thread: Any, registers: Any) -> Any:
-        """How many cells a thread loads at once, within so many registers."""
-        most = np.clip(registers // self.registers_per_cell, 1, 8)
-        return np.ceil(cells_per_thread / np.ceil(cells_per_thread / most))
-
-    def constants(self, name: str, depth: int, rounds: int) -> Constants:
-        return {
-            f"{name}_DEPTH": depth,
-            f"{name}_ROUNDS": rounds > 1,
-            f"{name}_RAGGED": self.ragged,
-            f"{name}_VECTOR": self.vectors,
-        }

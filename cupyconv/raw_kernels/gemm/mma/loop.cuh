@@ -1,10 +1,17 @@
 // The mma.sync main loop, for all three passes. It sees only shared memory: the kernels stage
 // operands and say where each lane's fragments are, and epilogue.cuh takes the sums from there.
-//
-// Tensor cores truncate as they add, so float32 is summed on three levels: CHAIN steps on the
-// tensor cores, those sums in registers, and with LONG_SUM, every RETIRE_STEPS steps, in float64.
 #pragma once
-#include "block.cuh"
+#include "../../geometry.cuh"
+#include "../sums.cuh"
+
+// Each slice begins with the operand that gives the rows: the filters, or dy.
+struct Layout {
+  Count patch_cell;  // where the input patch begins
+};
+
+constexpr int SHARED_BYTES = SLICES * SLICE_PITCH * sizeof(Unit);
+
+DEVICE Unit* shared_cells() { return reinterpret_cast<Unit*>(dynamic_shared()); }
 
 // TRANSPOSED: the sum runs over cells, not over the channels within a cell.
 // Each step moves the left operand on by LEFT_STEP cells. The right operand is gathered: step s
@@ -13,21 +20,13 @@ template <bool TRANSPOSED, int LEFT_STEP, int OFFSET_STEP>
 struct MmaLoop {
   static constexpr int PAIRS = (COLUMN_TILES + 1) / 2;  // one ldmatrix loads two column tiles
   static constexpr int PLANE_BYTES = 2 * SLICE_PITCH * sizeof(Unit);
-  static constexpr int SUMS = ROW_TILES * COLUMN_TILES * 4;
 
   u32 left[ROW_TILES], right[PAIRS];  // this lane's ldmatrix addresses
-  Sum sums[SUMS] = {};
-  volatile double* retired;  // in local memory: it is touched too seldom to deserve registers
-  int unretired_steps = 0;
+  Sums sums;
 
-  DEVICE explicit MmaLoop(volatile double* retired) : retired(retired) {
-    if (LONG_SUM)
-      for (int i = 0; i < SUMS; ++i) retired[i] = 0;
-  }
+  DEVICE explicit MmaLoop(Retired& retired) : sums(retired) { sums.clear(); }
 
-  static DEVICE u32 address(int slice, int cell) {
-    return shared_address(shared_cells() + slice * SLICE_PITCH + cell);
-  }
+  static DEVICE u32 address(int unit) { return shared_address(shared_cells() + unit); }
 
   DEVICE void step(Sum* into, int index, u32 offset) const {
     u32 a[ROW_TILES][Format::PLANES][4];
@@ -74,11 +73,11 @@ struct MmaLoop {
       Sum fresh[SUMS] = {};
       take_all_steps(fresh);
 #pragma unroll
-      for (int i = 0; i < SUMS; ++i) sums[i] += fresh[i];
+      for (int i = 0; i < SUMS; ++i) sums.recent[i] += fresh[i];
     } else {
-      take_all_steps(sums);
+      take_all_steps(sums.recent);
     }
-    unretired_steps += CHAIN;  // a short chain rounds the sums as often as a whole one
+    sums.count_chain();
   }
 
   DEVICE void run(int steps, const int* offsets) {
@@ -94,27 +93,16 @@ struct MmaLoop {
         while (done + 2 <= steps) take_steps<2>(into, done, steps, offsets, offset);
         if (done < steps) take_steps<1>(into, done, steps, offsets, offset);
       });
-    if (LONG_SUM && unretired_steps >= RETIRE_STEPS) {
-      unretired_steps = 0;
-#pragma unroll
-      for (int i = 0; i < SUMS; i += 4) {
-        double old[4] = {retired[i], retired[i + 1], retired[i + 2],
-                         retired[i + 3]};  // in flight together
-#pragma unroll
-        for (int j = 0; j < 4; ++j) retired[i + j] = old[j] + sums[i + j], sums[i + j] = 0;
-      }
-    }
+    sums.retire_if_due();
   }
 
-  // Writes the warp's sums into the block's row-major tile.
-  DEVICE void spill(Sum* tile, int pitch) const {
-    tile +=
-        (first_row_of_warp() + lane_id() / 4) * pitch + first_column_of_warp() + lane_id() % 4 * 2;
+  // Writes the warp's sums into the block's tile.
+  template <class Tile>
+  DEVICE void spill(Tile& tile) const {
+    int row = first_row_of_warp() + lane_id() / 4, column = first_column_of_warp() + lane_id() % 4 * 2;
 #pragma unroll
-    for (int i = 0; i < SUMS; ++i) {
-      int row = i / (4 * COLUMN_TILES) * 16 + i % 4 / 2 * 8,
-          column = i / 4 % COLUMN_TILES * 8 + i % 2;
-      tile[row * pitch + column] = LONG_SUM ? Sum(retired[i] + sums[i]) : sums[i];
-    }
+    for (int i = 0; i < SUMS; ++i)
+      tile(row + i / (4 * COLUMN_TILES) * 16 + i % 4 / 2 * 8,
+           column + i / 4 % COLUMN_TILES * 8 + i % 2) = sums.total(i);
   }
 };

@@ -1,0 +1,85 @@
+"""The planner's side of stager.cuh: how an array's patch is loaded."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cupyconv.lowering import Correlation, View
+from cupyconv.raw_kernels.formats import Format
+from cupyconv.raw_kernels.parameters import Constants, ceil_div
+
+MOST_DEPTH = 8
+
+
+class Operand(NamedTuple):
+    view: View
+    channels: int
+    format: Format
+    vectors: bool  # a chunk is contiguous and aligned
+    pairs: bool  # so are two neighbours along the last axis
+
+    @property
+    def ragged(self) -> bool:
+        return self.channels % self.format.chunk != 0
+
+    @property
+    def registers_per_load(self) -> int:
+        """For what a thread loads at a time: a chunk, or with `pairs` two."""
+        size = self.view.dtype.itemsize * (1 + self.pairs)
+        return self.format.chunk * (size if self.vectors else max(size, 4)) // 4
+
+    def depth(self, loads_per_thread: Any, registers: Any) -> Any:
+        """How many of those a thread has in flight, within so many registers."""
+        most = np.minimum(np.maximum(registers // self.registers_per_load, 1), MOST_DEPTH)
+        return np.ceil(loads_per_thread / np.ceil(loads_per_thread / most))
+
+    @property
+    def most_padding(self) -> int:
+        """The cells that `pitch` may add to a chunk."""
+        return 7 * self.vectors
+
+    def chunks_in_table(self, entries: Any, rows: Any) -> Any:
+        """How many chunks of so many rows a table has room for. With `vectors` they share it."""
+        return np.where(entries >= rows, np.inf, 0) if self.vectors else entries / rows
+
+    def pitch(self, cells: int, chunks: int) -> int:
+        """From chunk to chunk in shared memory."""
+        if not self.vectors or chunks == 1:
+            return cells
+        return cells + (ceil_div(8, chunks) - cells) % 8  # so that eight lanes meet eight banks
+
+    def constants(self, name: str, depth: int, rounds: int, runs: int = 1) -> Constants:
+        paired = "PARTED_PAIRS" if runs > 1 else "PAIRS"
+        return {
+            f"{name}_ACCESS": "VECTORS" if self.vectors else paired if self.pairs else "CELLS",
+            f"{name}_DEPTH": depth,
+            f"{name}_ROUNDS": rounds > 1,
+            f"{name}_RAGGED": self.ragged,
+        }
+
+
+def input_of(c: Correlation, fmt: Format, may_pair: bool = False) -> Operand:
+    last = c.axes[2]
+    # The rows of a patch must have no gaps, whatever its tile.
+    dense = last.stride <= min(last.taps, 2) and (last.stride == 1 or last.dilation == 1)
+    strides = [axis.x_stride for axis in c.axes]
+    return _operand(c.x, c.channels, fmt, strides, last.inputs, may_pair and dense and not c.extends)
+
+
+def gradient_of(c: Correlation, fmt: Format, may_pair: bool = False) -> Operand:
+    strides = [axis.y_stride for axis in c.axes]
+    return _operand(c.y, c.filters, fmt, strides, c.axes[2].outputs, may_pair)
+
+
+def _operand(
+    view: View, channels: int, fmt: Format, strides: list[int], width: int, may_pair: bool
+) -> Operand:
+    size, outer = view.dtype.itemsize, math.gcd(view.offset, view.outer, view.group, *strides[:2])
+    aligned = math.gcd(fmt.chunk, outer, strides[2]) * size % 16 == view.misalignment == 0
+    vectors = view.channel == 1 and aligned and channels % fmt.chunk == 0
+    even = math.gcd(outer, view.channel, width) % 2 == view.misalignment % (2 * size) == 0
+    pairs = may_pair and strides[2] == 1 and even and size == 2 and not vectors
+    return Operand(view, channels, fmt, vectors, pairs)

@@ -1,0 +1,102 @@
+// Hands stages from the producers, which load them, to the consumers, which multiply.
+//
+// The first THREADS threads are the consumers. After them come TEAMS teams of producers, which
+// take the stages in turn, so that one team's loads are in flight while the other stores. Stages
+// go round a ring of buffers. Each has a barrier that says it is full, and one that says it is free.
+#pragma once
+#include "../../geometry.cuh"
+#include "../block.cuh"
+#include "instructions.cuh"
+
+// A buffer begins with the operand that gives the rows: the filters, or dy. wgmma reads that in
+// squares of eight units. Distances are in units.
+struct Layout {
+  Count jobs, blocks, buffers, buffer_pitch;
+  Count patch_cell, slice_pitch;                // of the input patch
+  Count depth_pitch, octet_pitch, plane_pitch;  // to the next square along the sum, and the rows
+};
+
+constexpr int ALL_THREADS = THREADS + TEAMS * STAGERS;
+
+// The start of dynamic shared memory. The kernel's own tables follow, and at RING_START the buffers.
+struct Control {
+  u64 full[MOST_BUFFERS], free[MOST_BUFFERS];
+  int steps[MOST_BUFFERS];
+  int offsets[MOST_BUFFERS][STEP_TABLE];  // for the main loop
+};
+
+DEVICE Control& control() { return *reinterpret_cast<Control*>(dynamic_shared()); }
+
+template <class Tables>
+DEVICE Tables& tables_of_kernel() {
+  static_assert(sizeof(Control) % 16 == 0 && sizeof(Control) + sizeof(Tables) <= RING_START);
+  return *reinterpret_cast<Tables*>(&control() + 1);
+}
+
+// Tells the compiler that all lanes hold the same value.
+DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+class Ring {
+ public:
+  int buffer = 0;
+
+  DEVICE explicit Ring(const Layout& layout) : layout(layout) {}
+
+  DEVICE Unit* units() const {
+    return reinterpret_cast<Unit*>(dynamic_shared() + RING_START) + buffer * int(layout.buffer_pitch);
+  }
+  DEVICE int* offsets() const { return control().offsets[buffer]; }
+  DEVICE u32 full() const { return shared_address(control().full + buffer); }
+
+  DEVICE void advance() {
+    if (++buffer == layout.buffers) buffer = 0, parity ^= 1;
+  }
+
+  DEVICE void wait_until_free() const { wait_for_phase(free(), parity ^ 1); }
+
+  DEVICE void hand_over(int steps) const {
+    if (stager_id() == 0) control().steps[buffer] = steps;
+    arrive_as_warp(full());
+  }
+
+  // Returns the stage's steps.
+  DEVICE int wait_until_full() const {
+    wait_for_phase(full(), parity);
+    return uniform(control().steps[buffer]);
+  }
+
+  DEVICE void give_back() const { arrive_as_warp(free()); }
+
+ private:
+  const Layout& layout;
+  int parity = 0;
+
+  DEVICE u32 free() const { return shared_address(control().free + buffer); }
+
+  static DEVICE void arrive_as_warp(u32 barrier) {
+    __syncwarp();
+    if (lane_id() == 0) arrive(barrier);
+  }
+};
+
+DEVICE void sync_consumers() { sync_threads(1, THREADS); }
+DEVICE void sync_team(int team) { sync_threads(2 + team, STAGERS); }
+
+// Runs `consume()` or `produce(team)`, each with its own share of the registers.
+template <class Produce, class Consume>
+DEVICE void take_roles(Produce produce, Consume consume) {
+  if (threadIdx.x < MOST_BUFFERS) {
+    start_barrier(shared_address(control().full + threadIdx.x), TEAM_WARPS);
+    start_barrier(shared_address(control().free + threadIdx.x), WARPS);
+    publish_stores();
+  }
+  __syncthreads();
+  int warp = uniform(warp_id());
+  if (warp < WARPS) {
+    set_registers<CONSUMER_REGISTERS, true>();
+    consume();
+  } else {
+    set_registers<PRODUCER_REGISTERS, false>();
+    produce(TEAMS > 1 ? (warp - WARPS) / TEAM_WARPS : 0);
+  }
+}

@@ -1,0 +1,90 @@
+// The weight gradient on wgmma. A stage is one tile: dy, laid out as wgmma reads it, and x's patch.
+#include "loop.cuh"
+#include "../weight_gradient.cuh"
+
+using Loop = WgmmaLoop<true, STEP>;
+
+struct Tables {
+  i64 patch[TEAMS][2][PATCH_TABLE];  // a team's warps may be a tile apart
+  int whole[MOST_BUFFERS];           // whether the buffer's offsets are those of a whole tile
+};
+
+// wgmma transposes 16-bit units as it reads. Wider words are transposed here: a unit of them is
+// four positions of one filter.
+DEVICE void put_gradient(const Params& p, Unit* units, int chunk, const Encoded& words) {
+  const Layout& layout = p.layout;
+  u32 position = take(chunk, p.tiling.output.pitch);
+  units += chunk * OCTETS_PER_CHUNK * int(layout.octet_pitch);
+  if constexpr (sizeof(Operand) == 2) {
+    store_units(words, units + position, layout.octet_pitch);
+  } else {
+#pragma unroll
+    for (int plane = 0; plane < Format::PLANES; ++plane) {
+      Unit* square = units + plane * int(layout.plane_pitch) + position / 4 * int(layout.depth_pitch);
+#pragma unroll
+      for (int filter = 0; filter < 8; ++filter)
+        square[filter].words[position % 4] = words[plane][filter];
+    }
+  }
+}
+
+DEVICE void produce(const Params& p, const X* x, const W* dy, int team) {
+  Tables& tables = tables_of_kernel<Tables>();
+  Ring ring(p.layout);
+  Input input(p.tiling.input);
+  Gradient gradient(p.tiling.output);
+  Job job(p, blockIdx.x);
+  int table = 0, steps = int(p.tiling.output.cells) / STEP;
+  u32 turn = 0;
+#pragma unroll 1
+  for (int index = job.first_tile(p); index < job.end_tile(p); ++index, ring.advance()) {
+    if (turn++ % TEAMS != team) continue;
+    Tile tile(p.tiling, index);
+    job.locate(p, tile, input, gradient, tables.patch[team][table ^= 1]);
+    sync_team(team);
+#ifndef NO_LOAD
+    job.start_input(p, input, x);
+#endif
+    ring.wait_until_free();
+#ifndef NO_LOAD
+    input.finish<false, true>(into_slices(ring.units() + p.layout.patch_cell, p.layout.slice_pitch));
+    job.start_gradient(p, gradient, dy);
+#endif
+    Tile(p.tiling, opaque(index)).list_offsets(p.tiling, shared_address(ring.units()), ring.offsets());
+#ifndef NO_LOAD
+    gradient.finish<true, false>(
+        [&](int cell, const Encoded& words) { put_gradient(p, ring.units(), cell, words); });
+#endif
+    publish_stores();
+    ring.hand_over(PHASED && tile.empty ? 0 : steps);
+  }
+}
+
+DEVICE void consume(const Params& p, Y* dw) {
+  Ring ring(p.layout);
+  Retired retired;
+  Loop loop(p.layout, retired);
+  loop.sums.clear();
+  Job job(p, blockIdx.x);
+#pragma unroll
+  for (int t = 0; t < Loop::TILES; ++t) {
+    int octet = first_column_of_warp() / 8 + 2 * t + lane_id() / 8 % 2;
+    loop.gathered[t] = opaque(int(job.unit_of_octet(p, p.layout.slice_pitch, octet) * sizeof(Unit)));
+  }
+#pragma unroll 1
+  for (int left = job.end_tile(p) - job.first_tile(p); left > 0; --left)
+    loop.consume(ring, position_in_step(lane_id() / 16));
+
+  Epilogue& e = *reinterpret_cast<Epilogue*>(dynamic_shared() + RING_START);
+  job = Job(p, opaque(int(blockIdx.x)));  // cheaper to work out again than to keep
+  sync_consumers();
+  loop.spill<ROWS, Loop::TILES>(e.tile, first_column_of_warp());
+  job.list_columns(p, e);
+  sync_consumers();
+  job.write(p, e, dw);
+}
+
+KERNEL(wgmma_weight_gradient, ALL_THREADS, BLOCKS_PER_SM) {
+  if (Job(p, blockIdx.x).box.taps() == 0) return;
+  take_roles([&](int team) { produce(p, x, w, team); }, [&] { consume(p, y); });
+}

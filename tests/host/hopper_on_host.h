@@ -1,0 +1,129 @@
+// Follows cuda_on_host.h, and stands in for gemm/wgmma/instructions.cuh.
+// A warp runs until it has to wait, and then the next one does. A bulk copy lands only when its
+// barrier's phase ends, and a product is taken only when it is waited for.
+#define CUPYCONV_HOPPER
+#include "numbers.cuh"
+
+namespace host {
+static int fruitless_polls;
+
+template <class Ready>
+static void wait_until(Ready ready) {
+  while (true) {
+    bool done;
+    lanes[threadIdx.x].sums = &done;
+    with_whole_warp([&](Lane* warp) {
+      bool now = ready();
+      for (int lane = 0; lane < 32; ++lane) *static_cast<bool*>(warp[lane].sums) = now;
+      fruitless_polls = now ? 0 : fruitless_polls + 1;
+      if (fruitless_polls > threads) fail("a deadlock");
+    });
+    if (done) return;
+    switch_to((threadIdx.x + 1) % threads);
+  }
+}
+
+struct Barrier {
+  u16 count, missing, phase;
+};
+
+struct BulkCopy : Copy {
+  u32 barrier;
+};
+static BulkCopy bulk_copies[MAX_COPIES];
+static int bulk_count;
+
+struct Product {
+  void (*take)(const Product&);
+  float* d;
+  u32 a[4];
+  u64 b;
+  bool adds;
+  int batch;
+};
+static struct {
+  Product products[64];
+  int issued, taken, batches;
+} queues[MAX_THREADS];
+
+template <class T, int N, bool TRANSPOSED>
+static void take_product(const Product& product) {
+  constexpr int PER_WORD = 4 / sizeof(T), PER_UNIT = 4 * PER_WORD;
+  auto field = [&](int bit) { return int(product.b >> bit & 0x3fff); };
+  auto element = [&](int k, int n) {
+    int square = field(0) + k / PER_UNIT * field(16) + n / 8 * field(32);
+    const char* unit = shared_unit(16 * (square + (TRANSPOSED ? k % 8 : n % 8)));
+    u32 bits = 0;
+    memcpy(&bits, unit + (TRANSPOSED ? n % 8 : k % PER_UNIT) * sizeof(T), sizeof(T));
+    return bits;
+  };
+  if (!product.adds) memset(product.d, 0, N / 2 * sizeof(float));
+  for (int first = 0; first < N; first += 8) {
+    u32 b[2] = {};
+    int lane = threadIdx.x % 32;
+    for (int r = 0; r < 2; ++r)
+      for (int i = 0; i < PER_WORD; ++i)
+        b[r] |= element((lane % 4 + 4 * r) * PER_WORD + i, first + lane / 4) << 16 * i;
+    auto multiply = same<T, float> ? mma_tf32 : same<T, Half> ? mma_f16 : mma_bf16;
+    multiply(product.d + first / 2, product.a, b);
+  }
+}
+}  // namespace host
+
+static void sync_threads(int number, int count) {
+  static int arrived[16], rounds[16];
+  int round = rounds[number];
+  host::with_whole_warp([&](host::Lane*) {
+    if ((arrived[number] += 32) == count) arrived[number] = 0, rounds[number] += 1;
+  });
+  host::wait_until([&] { return rounds[number] != round; });
+}
+
+template <int COUNT, bool MORE>
+static void set_registers() {}
+
+static void start_barrier(u32 barrier, int count) {
+  *reinterpret_cast<host::Barrier*>(host::shared_unit(barrier, 8)) = {u16(count), u16(count), 0};
+}
+
+static void arrive(u32 address) {
+  using namespace host;
+  Barrier& barrier = *reinterpret_cast<Barrier*>(shared_unit(address, 8));
+  if (--barrier.missing > 0) return;
+  barrier.missing = barrier.count, barrier.phase ^= 1;
+  for (int i = bulk_count - 1; i >= 0; --i)
+    if (BulkCopy& copy = bulk_copies[i]; copy.barrier == address)
+      memcpy(copy.to, copy.from, copy.bytes), copy = bulk_copies[--bulk_count];
+}
+
+static void wait_for_phase(u32 barrier, int parity) {
+  host::wait_until([&] { return reinterpret_cast<host::Barrier*>(host::shared + barrier)->phase != parity; });
+}
+
+static void copy_bulk(u32 to, const void* from, int bytes, u32 barrier) {
+  if (size_t(from) % 16 || host::bulk_count == host::MAX_COPIES) host::fail("a bad bulk copy");
+  host::shared_unit(to + bytes - 16);
+  host::bulk_copies[host::bulk_count++] = {{host::shared_unit(to), from, bytes}, barrier};
+}
+
+static void publish_stores() {}
+static void open_products() {}
+static void close_products() { host::queues[threadIdx.x].batches += 1; }
+static void pin(float&) {}
+
+template <int PENDING>
+static void wait_for_products() {
+  auto& queue = host::queues[threadIdx.x];
+  for (; queue.taken < queue.issued; ++queue.taken) {
+    const host::Product& product = queue.products[queue.taken % 64];
+    if (product.batch >= queue.batches - PENDING) break;
+    product.take(product);
+  }
+}
+
+template <class T, int N, bool TRANSPOSED>
+static void wgmma(float* d, const u32* a, u64 b, bool adds) {
+  auto& queue = host::queues[threadIdx.x];
+  queue.products[queue.issued++ % 64] = {
+      host::take_product<T, N, TRANSPOSED>, d, {a[0], a[1], a[2], a[3]}, b, adds, queue.batches};
+}
