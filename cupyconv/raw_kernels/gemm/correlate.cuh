@@ -65,6 +65,10 @@ struct Job {
     input.template locate<HAS_RUNS, EXTENDED>(origin, tiling.boundary, table, STAGERS / 2);
     int step = stager_id(), chunk = step;
     if (step < p.chunks_per_stage() * box.taps()) {
+      if (SLIDE > 1) {  // the taps of the middle axis count fastest
+        u32 rest = step / SLIDE, width = box.count[2];
+        chunk = (rest / width * SLIDE + step % SLIDE) * width + rest % width;
+      }
       Box::Tap tap = box.take_tap(tiling, chunk);
       steps.filter[step] = chunk * p.taps + tap.weight;
       steps.offset[step] = (chunk * tiling.input.pitch.value + tap.cell) * sizeof(Unit);
@@ -99,9 +103,8 @@ struct Job {
       offsets[phase] = offset + phase * p.phase_stride * i64(sizeof(Y));
   }
 
-  DEVICE Destination destination(const Params& p, Y* y, int columns, const i64* offsets) const {
-    Y* corner = y + p.y.at(0, group, row_block * FILTERS) + split * p.split_stride;
-    return {corner, filters(p), columns, p.y.channel, offsets, p.writes_vectors != 0};
+  DEVICE Y* corner(const Params& p, Y* y) const {
+    return y + p.y.at(0, group, row_block * FILTERS) + split * p.split_stride;
   }
 };
 
@@ -110,12 +113,4 @@ DEVICE int cell_of_column(const Params& p, int column) {
   int limit[4];
   for (int a = 0; a < 4; ++a) limit[a] = p.tiling.output.axis[a].cells.value;
   return p.layout.patch_cell + cell_of_position(p.tiling, column, limit);
-}
-
-template <class T, class Tile>
-DEVICE T sum_at(Tile& tile, u32 filter, u32 column) {
-  u32 row = (filter * MERGED_PHASES + column % MERGED_PHASES) * PARTS;
-  column /= MERGED_PHASES;
-  if constexpr (is_complex<T>) return {tile(row, column), tile(row + 1, column)};
-  else return tile(row, column);
 }

@@ -80,6 +80,8 @@ class Correlate:
         self._stages = self._parts * tiling.boxes
         self.steps = tiling.input.chunks * tiling.taps  # in a stage
         self.jobs = self._row_blocks * tiling.tiles * c.groups * splits
+        self.phases = self._merged.filters // c.filters  # that are merged
+        self.widest = 16 // plain.y.dtype.itemsize  # of a store
         self.rows_fastest = plain.filters_are_fastest and plain.filters > 1
 
     def sum_constants(self, chains: tuple[int, ...]) -> Constants:
@@ -87,35 +89,33 @@ class Correlate:
         ragged = c.upsamples or self._stages * self.steps != ceil_div(c.channels, fmt.chunk) * c.taps
         return sum_constants(fmt, chains, self.steps, ceil_div(self._stages, self._splits), ragged)
 
-    def candidate(self, loop: MainLoop, seconds: float) -> Candidate:
+    def candidate(self, loop: MainLoop, seconds: float, row_group: int = 2) -> Candidate:
         c, card, fmt, route, tiling = self._merged, self._card, self._format, self._route, self._tiling
         plain, packed = route.correlation, held(SCRATCH, c.dtype)
-        phases, last = c.filters // plain.filters, plain.axes[2]
-        packing = pack.launch(c, card, fmt, self._rows, packed, phases, -last.w_stride)
+        phases, last = self.phases, plain.axes[2]
+        packing = pack.launch(c, card, fmt, self._rows, row_group, packed, phases, -last.w_stride)
         strides = (c.axes[1].taps * c.axes[2].taps, c.axes[2].taps, 1)
         axes = (axis._replace(w_stride=s) for axis, s in zip(c.axes, strides, strict=True))
         c = replace(c, axes=tuple(axes))
 
-        width = min(16 // c.y.dtype.itemsize, 4)
         params = tiling.fields(c, tiling.output(operand.gradient_of(c, fmt), 1))
         params += divisors(self._row_blocks, c.groups, self._parts)
         params += [self._stages, ceil_div(self._stages, self._splits), c.filters, c.channels, c.taps]
-        params += [route.split_stride, last.y_stride, self._writes_vectors(phases, width)]
+        params += [route.split_stride, last.y_stride, self.writes_vectors(int(loop.constants["WRITE_WIDTH"]))]
         params += [*parameters.view(c.x), *parameters.view(c.y), *parameters.view(c.bias)]
         constants = {
             **tiling.constants(c),
             "ROWS_FASTEST": self.rows_fastest,
             "MERGED_PHASES": phases,
-            "WRITE_WIDTH": width,
         }
         launch = loop.launch(card, c, (c.x, packed, c.bias, c.y), constants, params)
         method = tiling.explain(loop.instruction, self._rows, self._splits)
         scratch = (pack.packed_bytes(c, fmt, self._rows), *route.scratch)
         return Candidate("gemm", method, seconds, (packing, launch, *route.launches), scratch)
 
-    def _writes_vectors(self, phases: int, width: int) -> bool:
+    def writes_vectors(self, width: int) -> bool:
         """Whether each `width` values along a tile's fastest axis are contiguous and aligned."""
-        c = self._route.correlation
+        c, phases = self._route.correlation, self.phases
         y, (*outer, last) = c.y, c.axes
         counts = [y.offset, y.outer, y.group, *(a.y_stride for a in outer), self._route.split_stride]
         if self.rows_fastest:

@@ -37,6 +37,9 @@ KERNEL(gemm_pack_filters, PACK_THREADS) {
   index /= PACKED_ROWS / 4;
   Unit* to = reinterpret_cast<Unit*>(y) + i64(index * taps + tap) * SLICES * PACKED_ROWS + row;
   Index channel = take(index, p.chunks) * CHUNK;
+  // Rows 2q and 2q + 1 of every eight go to the same lane of wgmma. Give it ROW_GROUP neighbours.
+  int within = row % (4 * ROW_GROUP);
+  row += within % 8 / 2 * ROW_GROUP + within / 8 * 2 + within % 2 - within;
   Index filter = (take(index, p.row_blocks) * PACKED_ROWS + row) / PARTS;
   w_at += p.w.at(filter / MERGED_PHASES, index, channel) + filter % MERGED_PHASES * p.phase_stride;
 

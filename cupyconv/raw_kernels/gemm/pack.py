@@ -21,7 +21,7 @@ def packed_bytes(c: Correlation, fmt: Format, rows: Any) -> Any:
 
 
 def launch(
-    c: Correlation, card: Card, fmt: Format, rows: int, packed: View, phases: int, phase_stride: int
+    c: Correlation, card: Card, fmt: Format, rows: int, row_group: int, packed: View, phases: int, phase_stride: int
 ) -> Launch:
     """Each `phases` filters of c are one filter of w, at taps `phase_stride` apart."""
     cells = packed_bytes(c, fmt, rows) // fmt.cell_bytes
@@ -32,6 +32,7 @@ def launch(
         "FORMAT": fmt.name,
         "PACK_THREADS": THREADS,
         "PACKED_ROWS": rows,
+        "ROW_GROUP": row_group,
         "MERGED_PHASES": phases,
         "CONJUGATE_W": c.w.conjugate,
     }

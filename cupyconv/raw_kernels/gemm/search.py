@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cupyconv.lowering import Correlation
-from cupyconv.raw_kernels.gemm.tiling import Box, BoxAxis, Tile, lattices
-from cupyconv.raw_kernels.parameters import ceil_div, power_of_two
+from cupyconv.raw_kernels.gemm.tiling import Box, BoxAxis, Tile, lattices, slide
+from cupyconv.raw_kernels.parameters import ceil_div, power_of_two, rounded_up
 
 Many: TypeAlias = NDArray[Any]  # one entry for each cut
 Block = TypeVar("Block", bound=NamedTuple)  # that of a main loop
@@ -30,7 +30,29 @@ def _even(total: int, most: int) -> int:
     return -(-total // -(-total // most))
 
 
-def _tiles(batch: int, sizes: tuple[int, ...], capacity: int, multiple: int) -> set[Tile]:
+class Capacity(NamedTuple):
+    """What a block asks of its tiles."""
+
+    positions: int  # at most
+    multiple: int = 1
+    stack: int = 1  # divides their size along `stack_axis`
+
+
+def stack_axis(height: int, stack: int) -> int:
+    """The height (2), unless much of a stack along it would be empty; then the width (3)."""
+    return 2 if 2 * rounded_up(height, stack) <= 3 * height else 3
+
+
+def _tiles(batch: int, sizes: tuple[int, ...], capacity: Capacity) -> set[Tile]:
+    positions, multiple, stack = capacity
+    h, w = (stack, 1) if stack_axis(sizes[1], stack) == 2 else (1, stack)
+    sizes = sizes[0], ceil_div(sizes[1], h), ceil_div(sizes[2], w)
+    heights = (2, 4, 8) if h == 1 else (1, 2)
+    faces = _unstacked_tiles(batch, sizes, positions // stack, multiple, heights)
+    return {(face[0], face[1], face[2] * h, face[3] * w) for face in faces}
+
+
+def _unstacked_tiles(batch: int, sizes: tuple[int, ...], capacity: int, multiple: int, heights: tuple[int, ...]) -> set[Tile]:
     """Tiles of at most `capacity` positions, and of a multiple of `multiple`."""
     depth, height, width = sizes
     widths = {min(w, capacity) for w in (8, 16, 32, 64, capacity) if w < 2 * width}
@@ -40,7 +62,7 @@ def _tiles(batch: int, sizes: tuple[int, ...], capacity: int, multiple: int) -> 
     faces = [
         (_even(depth, capacity // (h * w)), h, w)
         for w in widths
-        for h in {_even(height, min(most, capacity // w)) for most in (2, 4, 8, capacity)}
+        for h in {_even(height, min(most, capacity // w)) for most in (*heights, capacity)}
     ]
     if multiple > 1:  # odd sizes may have no multiple that fits, but powers of two do
         w = power_of_two(width, min(capacity, 32))
@@ -95,7 +117,7 @@ class Cuts(Generic[Block]):
     """Every block with every box and every tile of the capacities that it asks for."""
 
     def __init__(
-        self, c: Correlation, capacities: dict[Block, tuple[int, ...]], multiple: int = 1
+        self, c: Correlation, capacities: dict[Block, tuple[Capacity, ...]]
     ) -> None:
         axes = lattices(c)
         sizes = tuple(axis.outputs for axis in axes)
@@ -105,7 +127,7 @@ class Cuts(Generic[Block]):
         places = {}
         for wanted in set(capacities.values()):
             tiles = sorted(
-                set().union(*[_tiles(c.batch, sizes, most, multiple) for most in wanted])
+                set().union(*[_tiles(c.batch, sizes, most) for most in wanted])
             )
             places[wanted] = len(self._tiles), len(self._tiles) + len(tiles)
             self._tiles += tiles
@@ -113,16 +135,17 @@ class Cuts(Generic[Block]):
         tile = np.array(self._tiles, float).T[:, :, None]
         cells = np.minimum(runs * (tile[1:] + (size - 1) // runs * shift), size * tile[1:])
         extents = np.array([c.batch, *sizes], float)[:, None, None]
-        pairs = np.empty((8, len(self._tiles), len(self._boxes)))
+        pairs = np.empty((9, len(self._tiles), len(self._boxes)))
         pairs[0], pairs[1], pairs[2] = tile[3], tile.prod(0), np.ceil(extents / tile).prod(0)
         pairs[3], pairs[4] = size.prod(0), count.prod(0)
         pairs[5], pairs[6], pairs[7] = tile[0] * cells[0] * cells[1], cells[2], cells[2] / runs[2]
+        pairs[8] = [slide(c.axes[1], box[1]) for box in self._boxes]
 
         boxes = len(self._boxes)
         spans = [np.arange(places[w][0] * boxes, places[w][1] * boxes) for w in capacities.values()]
         self._pair = np.concatenate(spans)
         self._which_block = np.arange(len(spans)).repeat([len(span) for span in spans])
-        self._pairs = pairs.reshape(8, -1)
+        self._pairs = pairs.reshape(9, -1)
         self._phases, self._stride = math.prod(axis.phases for axis in axes), axes[2].stride
         self._gather()
 
@@ -136,7 +159,7 @@ class Cuts(Generic[Block]):
         table = _block_table(self._blocks).take(self._which_block, axis=1)
         self.block: Block = self._blocks[0]._make(table)
         fields = self._pairs.take(self._pair, axis=1)
-        self.width, self.positions, tiles, self.taps, self.boxes, self.rows, self.columns, run = (
+        self.width, self.positions, tiles, self.taps, self.boxes, self.rows, self.columns, run, self.slide = (
             fields
         )
         self.tiles = tiles * self._phases

@@ -12,6 +12,8 @@ from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor
 
 Tile: TypeAlias = tuple[int, int, int, int]  # samples, then outputs along each axis
 
+MOST_SLIDE = 9
+
 
 class Lattice(NamedTuple):
     """An axis as one of its output phases sees it: an ordinary correlation."""
@@ -47,6 +49,12 @@ def lattices(c: Correlation) -> tuple[Lattice, ...]:
         )
 
     return tuple(lattice(axis, outer=a < 2) for a, axis in enumerate(c.axes))
+
+
+def slide(axis: Axis, part: BoxAxis) -> int:
+    """A box's taps along an axis, if they are a cell apart and no box has fewer; otherwise 1."""
+    whole = part.boxes * part.size * axis.tap_step == axis.taps
+    return part.size if whole and part.runs == part.shift == 1 and part.size <= MOST_SLIDE else 1
 
 
 class PatchAxis(NamedTuple):

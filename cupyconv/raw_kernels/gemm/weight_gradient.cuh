@@ -4,6 +4,7 @@
 //
 // The kernel's w is dy, and its y is dw. A block's *job* is ROWS filters, some chunks of channels,
 // one box of taps, and a share of the tiles; finish.cu adds the shares in a fixed order.
+// Tiles are dealt out in turn, so that neighbours are read at the same time and meet in L2.
 // Columns come in *octets*: eight real channels at one tap. Taps count fastest among octets.
 #pragma once
 #include "epilogue.cuh"
@@ -14,7 +15,7 @@ struct Params {
   Scalars scalars;
   Tiling tiling;
   Divisor row_blocks, channel_blocks, groups;
-  Count tiles, tiles_per_split, filters, channels, output_table;
+  Count tiles, splits, filters, channels, output_table;
   i64 split_stride;
   View x, dy, dw;
   Layout layout;
@@ -94,11 +95,6 @@ struct Job {
     group = take(index, p.groups), split = index;
   }
 
-  DEVICE int first_tile(const Params& p) const { return split * p.tiles_per_split; }
-  DEVICE int end_tile(const Params& p) const {
-    return smaller<int>(p.tiles, first_tile(p) + p.tiles_per_split);
-  }
-
   // This lane's row of an octet of x at a tile's first position. Spare octets repeat the last.
   DEVICE int unit_of_octet(const Params& p, int slice_pitch, int octet) const {
     octet = smaller(octet, (channels * PARTS + 7) / 8 * box.taps() - 1);
@@ -139,7 +135,7 @@ struct Job {
 
   DEVICE void write(const Params& p, Epilogue& e, Y* dw) const {
     Y* corner = dw + p.dw.at(filter, group, channel) + split * p.split_stride;
-    write_tile<THREADS, FILTERS, COLUMNS>(
+    write_tile<FILTERS, COLUMNS>(
         {corner, filters, channels * box.taps(), p.dw.outer, e.offsets, false}, p.scalars,
         [&](int row, int i) { return sum_at<Value>(e.tile, row * PARTS, e.places[i]); });
   }

@@ -20,7 +20,7 @@ from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisors
 
 def are_countable(c: Correlation, cuts: Cuts[Any]) -> Many:
     """Whether a cut's tiles and blocks have 32-bit numbers."""
-    return (cuts.tiles < 2**31) & (cuts.boxes * (c.channels * c.filters * c.groups) < 2**31 * 16)
+    return (cuts.tiles < 2**31 - 2**16) & (cuts.boxes * (c.channels * c.filters * c.groups) < 2**31 * 16)
 
 
 def octets_per_chunk(c: Correlation, fmt: Format) -> int:
@@ -60,7 +60,7 @@ class WeightGradient:
         c = route.correlation.swapped()
         params = tiling.fields(c, self.gradient)
         params += divisors(self._row_blocks, self._channel_blocks, c.groups)
-        params += [tiling.tiles, self._share, c.filters, c.channels, tiling.input.table]
+        params += [tiling.tiles, self._splits, c.filters, c.channels, tiling.input.table]
         params += [route.split_stride]
         params += [*parameters.view(c.x), *parameters.view(c.y), *parameters.view(c.w)]
         tap_strides = [abs(axis.w_stride) for axis in c.axes if axis.taps > 1]

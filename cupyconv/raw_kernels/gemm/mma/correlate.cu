@@ -58,6 +58,14 @@ DEVICE void aim_fragments(Loop& loop, const Params& p) {
   }
 }
 
+template <class T>
+DEVICE T sum_at(SumTile<ROWS, COLUMNS>& tile, u32 filter, u32 column) {
+  u32 row = (filter * MERGED_PHASES + column % MERGED_PHASES) * PARTS;
+  column /= MERGED_PHASES;
+  if constexpr (is_complex<T>) return {tile(row, column), tile(row + 1, column)};
+  else return tile(row, column);
+}
+
 KERNEL(gemm_correlate, THREADS, BLOCKS_PER_SM) {
   __shared__ Tables tables;
   Job job(p, blockIdx.x);
@@ -106,7 +114,7 @@ KERNEL(gemm_correlate, THREADS, BLOCKS_PER_SM) {
     job.locate_output(p, position, e.offsets + position * MERGED_PHASES);
   if (threadIdx.x < job.filters(p)) e.bias[threadIdx.x] = job.bias_of(p, bias, threadIdx.x);
   __syncthreads();
-  write_tile<THREADS, FILTERS, COLUMNS * MERGED_PHASES>(
-      job.destination(p, y, positions * MERGED_PHASES, e.offsets), p.scalars,
+  write_tile<FILTERS, COLUMNS * MERGED_PHASES>(
+      {job.corner(p, y), job.filters(p), positions * MERGED_PHASES, p.y.channel, e.offsets, p.writes_vectors != 0}, p.scalars,
       [&](int row, int column) { return sum_at<Value>(e.tile, row, column) + e.bias[row]; });
 }

@@ -14,7 +14,7 @@ from cupyconv.raw_kernels.gemm import correlate, operand
 from cupyconv.raw_kernels.gemm.mma import cost
 from cupyconv.raw_kernels.gemm.mma.block import Block, Shape, Tier, suitable
 from cupyconv.raw_kernels.gemm.operand import Operand
-from cupyconv.raw_kernels.gemm.search import Cut, Cuts, Many
+from cupyconv.raw_kernels.gemm.search import Capacity, Cut, Cuts, Many
 from cupyconv.raw_kernels.gemm.tiling import Tiling
 from cupyconv.raw_kernels.parameters import ceil_div
 
@@ -53,7 +53,7 @@ class Counts(NamedTuple):
 def candidates(c: Correlation, card: Card, fmt: Format, count: int) -> list[Candidate]:
     merged, x = correlate.merge_phases(c), operand.input_of(c, fmt)
     blocks = suitable(SHAPES[fmt.registers_per_sum], TIERS, fmt, card, merged.filters)
-    cuts = Cuts(merged, {block: (block.columns,) for block in blocks})
+    cuts = Cuts(merged, {block: (Capacity(block.columns),) for block in blocks})
     cuts.prune((_room(x, cuts) >= 1) & correlate.are_countable(merged, fmt, cuts))
     best = cuts.cheapest(*_estimate(merged, card, x, cuts), count)
     return [_candidate(c, merged, card, x, cut) for cut in best]
@@ -106,6 +106,7 @@ def _candidate(
     work = correlate.Correlate(c, card, tiling, block.rows, counts.splits)
     constants = work.sum_constants(fmt.chains)
     constants |= tiling.input.constants("X", block.threads, counts.depth)
+    constants |= {"WRITE_WIDTH": min(work.widest, 4), "SLIDE": 1}
     patch_cell = work.steps * block.rows
     loop = block.main_loop("correlate", fmt, counts.column_tiles, constants, patch_cell, work.jobs)
     return work.candidate(loop, seconds)

@@ -34,7 +34,7 @@ KERNEL(gemm_weight_gradient, THREADS, BLOCKS_PER_SM) {
 
   Input input(tiling.input);
   Gradient gradient(tiling.output);
-  int tile = job.first_tile(p), end = job.end_tile(p);
+  int tile = job.split, end = p.tiles;
 
   // Each turn stores the tile that waits in registers, starts loading the next, and computes.
   bool waiting = false, whole = false, same_offsets = false;
@@ -43,11 +43,11 @@ KERNEL(gemm_weight_gradient, THREADS, BLOCKS_PER_SM) {
       input.finish<false, true>(into_slices(shared_cells() + p.layout.patch_cell, SLICE_PITCH));
       gradient.finish<true, true>(into_slices(shared_cells(), SLICE_PITCH));
       if (!same_offsets) Tile(tiling, tile).list_offsets(tiling, 0, tables.offset);
-      tile += 1;
+      tile += p.splits;
       if (X_ROUNDS || W_ROUNDS) __syncthreads();  // all rounds have read the patch table
     }
 #pragma unroll 1
-    for (; tile < end; ++tile) {
+    for (; tile < end; tile += p.splits) {
       Tile next(tiling, tile);
       if (PHASED && next.empty) continue;
       same_offsets = whole && next.whole, whole = next.whole;

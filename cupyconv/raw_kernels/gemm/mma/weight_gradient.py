@@ -14,7 +14,7 @@ from cupyconv.raw_kernels.gemm import operand, weight_gradient
 from cupyconv.raw_kernels.gemm.mma import cost
 from cupyconv.raw_kernels.gemm.mma.block import Block, Shape, Tier, suitable
 from cupyconv.raw_kernels.gemm.operand import Operand
-from cupyconv.raw_kernels.gemm.search import Cut, Cuts, Many
+from cupyconv.raw_kernels.gemm.search import Capacity, Cut, Cuts, Many
 from cupyconv.raw_kernels.gemm.tiling import Tiling
 from cupyconv.raw_kernels.gemm.weight_gradient import octets_per_chunk
 from cupyconv.raw_kernels.parameters import ceil_div
@@ -42,7 +42,7 @@ class Counts(NamedTuple):
 def candidates(c: Correlation, card: Card, fmt: Format, count: int) -> list[Candidate]:
     operands = operand.input_of(c, fmt), operand.gradient_of(c, fmt)
     blocks = suitable(SHAPES[fmt.registers_per_sum], TIERS, fmt, card, c.filters)
-    cuts = Cuts(c, dict.fromkeys(blocks, TILE_CAPACITIES), fmt.step)
+    cuts = Cuts(c, dict.fromkeys(blocks, tuple([Capacity(n, fmt.step) for n in TILE_CAPACITIES])))
     cuts.prune((_room(c, *operands, cuts) >= 1) & weight_gradient.are_countable(c, cuts))
     best = cuts.cheapest(*_estimate(c, card, *operands, cuts), count)
     return [_candidate(c, card, *operands, cut) for cut in best]

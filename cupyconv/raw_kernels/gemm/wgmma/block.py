@@ -9,7 +9,7 @@ from cupyconv.candidate import RESERVED_BYTES, Card
 from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.gemm.main_loop import MainLoop
 from cupyconv.raw_kernels.gemm.tiling import Patch
-from cupyconv.raw_kernels.parameters import Constants, ceil_div, rounded_up
+from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor, rounded_up
 
 WIDTHS = (16, 32, 48, 64, 80, 96, 128)  # the rows that instructions.cuh has
 MOST_BUFFERS = 4
@@ -61,6 +61,7 @@ class Block(NamedTuple):
         patch: Patch,
         rows_layout: tuple[int, int, int, int],
         least_units: int = 0,
+        stack_pitch: int = 1,
     ) -> MainLoop:
         """`jobs` is how many there are, and the blocks that share them.
 
@@ -92,7 +93,7 @@ class Block(NamedTuple):
             "wgmma",
             (f"gemm/wgmma/{name}.cu", f"wgmma_{name}"),
             constants,
-            [*jobs, buffers, pitch, patch_cell, slice_pitch, *rows_layout[1:]],
+            [*jobs, buffers, pitch, patch_cell, slice_pitch, *rows_layout[1:], *divisor(stack_pitch)],
             jobs[1],
             128 * self.consumers + self.teams * self.stagers,
             self.ring_start + 16 * max(buffers * pitch, least_units),
@@ -110,7 +111,7 @@ def fit(card: Card, fmt: Format, rows: int, tiles: int, consumers: int, teams: i
     sums = (tiles + fmt.short_chains * min(at_once, tiles)) * rows // 2
     need = max(rounded_up(sums + 8 * batch + tiles + LOOP_REGISTERS + extra, 8), start)
     rest = min((start * groups - need * consumers) // producers // 8 * 8, start)
-    if rest < 56 or need > 248:
+    if rest < 48 or need > 248:
         return None
     need = (start * groups - rest * producers) // consumers // 8 * 8
     ring_start = rounded_up(MOST_BUFFERS * (20 + 4 * step_table) + tables, 128)

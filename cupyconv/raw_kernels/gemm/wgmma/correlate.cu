@@ -1,20 +1,6 @@
 // The correlation on wgmma. Blocks are persistent: each takes job after job, and its producers run
 // ahead across them. The copy engine brings the packed filters.
-#include "loop.cuh"
-#include "../correlate.cuh"
-
-using Loop = WgmmaLoop<false, 1>;
-
-// Each warp writes its own sums, so that no consumer waits for another. They go a *slab* at a time.
-constexpr int SLAB_COLUMNS = 16 * SLAB_TILES * MERGED_PHASES, SLAB_FILTERS = SLAB_ROWS / MERGED_PHASES;
-constexpr int SLABS_ACROSS = Loop::TILES / SLAB_TILES, SLABS = ROWS / SLAB_ROWS * SLABS_ACROSS;
-static_assert(Loop::TILES % SLAB_TILES == 0 && ROWS % SLAB_ROWS == 0 && PARTS == 1);
-
-struct Epilogue {
-  SumTile<SLAB_ROWS, 16 * SLAB_TILES> slab;
-  alignas(16) Value bias[FILTERS];
-  i64 offsets[SLABS_ACROSS * SLAB_COLUMNS];
-};
+#include "columns.cuh"
 
 struct BoxTables {
   i64 patch[PATCH_TABLE];
@@ -22,7 +8,6 @@ struct BoxTables {
 };
 
 struct Tables {
-  Epilogue epilogues[WARPS];
   BoxTables boxes[TEAMS][2];  // a team's warps may be a box apart
 };
 
@@ -72,44 +57,11 @@ DEVICE void produce(const Params& p, const X* x, const W* w, int team) {
   }
 }
 
-DEVICE void write_sums(const Params& p, const Job& job, const Loop& loop, const Bias* bias, Y* y) {
-  Epilogue& e = tables_of_kernel<Tables>().epilogues[warp_id()];
-#pragma unroll 1
-  for (int column = lane_id(); column < 8 * COLUMN_TILES; column += 32)
-    job.locate_output(p, first_column_of_warp() + column, e.offsets + column * MERGED_PHASES);
-#pragma unroll 1
-  for (int filter = lane_id(); filter < job.filters(p); filter += 32)
-    e.bias[filter] = job.bias_of(p, bias, filter);
-  const Destination whole = job.destination(p, y, SLAB_COLUMNS, e.offsets);
-#pragma unroll 1
-  for (u32 slab = 0; slab < SLABS; ++slab) {
-    // Registers have no run-time index, so this much of the loop is written out.
-#pragma unroll
-    for (int s = 0; s < SLABS; ++s)
-      if (s == slab)
-        loop.spill<SLAB_ROWS, SLAB_TILES>(e.slab, 0, s / SLABS_ACROSS * SLAB_ROWS,
-                                          s % SLABS_ACROSS * SLAB_TILES);
-    __syncwarp();
-    int filter = slab / SLABS_ACROSS * SLAB_FILTERS;
-    Destination to = whole;
-    to.corner += filter * to.row_stride, to.rows -= filter;
-    to.offsets += slab % SLABS_ACROSS * SLAB_COLUMNS;
-    write_tile<32, SLAB_FILTERS, SLAB_COLUMNS>(to, p.scalars, [&](int row, int column) {
-      return sum_at<Value>(e.slab, row, column) + e.bias[filter + row];
-    });
-    __syncwarp();
-  }
-}
-
 DEVICE void consume(const Params& p, const Bias* bias, Y* y) {
   Ring ring(p.layout);
   Retired retired;
   Loop loop(p.layout, retired);
-#pragma unroll
-  for (int t = 0; t < Loop::TILES; ++t) {
-    int cell = cell_of_column(p, first_column_of_warp() + 16 * t + lane_id() % 16);
-    loop.gathered[t] = opaque(int((lane_id() / 16 * p.layout.slice_pitch + cell) * sizeof(Unit)));
-  }
+  aim_fragments(loop, p);
 #pragma unroll 1
   for (int index = blockIdx.x; index < p.layout.jobs; index += p.layout.blocks) {
     loop.sums.clear();
@@ -119,7 +71,8 @@ DEVICE void consume(const Params& p, const Bias* bias, Y* y) {
 #ifdef NO_WRITE
     if (loop.sums.recent[0] == 1.2345e30f)
 #endif
-    write_sums(p, Job(p, opaque(index)), loop, bias, y);
+    if (keeps_old(p.scalars)) write_sums<true>(p, Job(p, opaque(index)), loop, bias, y);
+    else write_sums<false>(p, Job(p, opaque(index)), loop, bias, y);
   }
 }
 

@@ -14,13 +14,14 @@ from cupyconv.raw_kernels import finish
 from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.gemm import correlate, operand
 from cupyconv.raw_kernels.gemm.operand import Operand
-from cupyconv.raw_kernels.gemm.search import Cut, Cuts, Many
-from cupyconv.raw_kernels.gemm.tiling import Tiling
+from cupyconv.raw_kernels.gemm.search import Capacity, Cut, Cuts, Many, stack_axis
+from cupyconv.raw_kernels.gemm.tiling import Tiling, lattices
 from cupyconv.raw_kernels.gemm.wgmma import cost
 from cupyconv.raw_kernels.gemm.wgmma.block import CHAINS, PATCH_TABLE, WIDTHS, Block, fit
 from cupyconv.raw_kernels.parameters import ceil_div
 
 STEP_TABLE = 128
+SLIDING = True
 
 
 class Counts(NamedTuple):
@@ -28,28 +29,20 @@ class Counts(NamedTuple):
 
     chunks: Any  # in a stage
     splits: Any
+    slide: Any
 
 
 def candidates(c: Correlation, card: Card, fmt: Format, count: int) -> list[Candidate]:
     merged = correlate.merge_phases(c)
     x = operand.input_of(merged, fmt, may_pair=True)
-    cuts = Cuts(merged, {block: (block.columns,) for block in _blocks(card, fmt, merged.filters)})
+    cuts = Cuts(merged, {b: (Capacity(b.columns, stack=b.tiles),) for b in _blocks(card, fmt, merged.filters)})
     cuts.prune((_room(x, cuts) >= 1) & correlate.are_countable(merged, fmt, cuts))
     best = cuts.cheapest(*_estimate(merged, card, x, cuts), count)
     return [_candidate(c, merged, card, x, cut) for cut in best]
 
 
-def _slab(rows: int, tiles: int, rows_fastest: bool) -> tuple[int, int]:
-    """The rows and tiles that a warp writes at a time: about 512 sums."""
-    if rows_fastest:
-        return (16 if rows % 32 else 32), 1
-    across = tiles if tiles <= 4 else tiles // 2
-    return (8 if across > 2 else 16), across
-
-
 def block_for(card, fmt, rows, tiles, consumers, teams, team_warps, **more):
-    epilogue = 4 * 16 * 40 + 4 * rows + 8 * 16 * tiles * correlate.MOST_MERGED
-    tables = 4 * consumers * epilogue + 2 * teams * 8 * (PATCH_TABLE + STEP_TABLE)
+    tables = 2 * teams * 8 * (PATCH_TABLE + STEP_TABLE)
     return fit(card, fmt, rows, tiles, consumers, teams, team_warps, tables, STEP_TABLE, **more)
 
 
@@ -92,10 +85,13 @@ def _estimate(c: Correlation, card: Card, x: Operand, cuts: Cuts[Block]) -> tupl
     loads = cost.loads(x, block, chunks, cuts.rows, cuts.columns, cuts.row_span)
     filter_bytes = steps * block.rows * fmt.cell_bytes
     loads = loads._replace(bytes=loads.bytes + filter_bytes, port=loads.port + filter_bytes / 128)
-    products = cost.products(block, fmt, block.tiles, steps, cuts.width, 8)
+    height = lattices(c)[1].outputs
+    stacked = (block.tiles > 1) & (2 * np.ceil(height / block.tiles) * block.tiles <= 3 * height)
+    slide = np.where(stacked & SLIDING, cuts.slide, 1)
+    products = cost.products(block, fmt, block.tiles, steps, cuts.width, 8, slide)
     writing = cost.writing(block, c, cuts.width)
     seconds = cost.seconds(block, np.ceil(jobs * splits / places), stages, products, loads, writing)
-    return seconds + correlate.other_seconds(c, fmt, block.rows, splits), Counts(chunks, splits)
+    return seconds + correlate.other_seconds(c, fmt, block.rows, splits), Counts(chunks, splits, slide)
 
 
 def _candidate(
@@ -104,15 +100,24 @@ def _candidate(
     seconds, block, tile, box, counts = cut
     tiling = Tiling(merged, tile, box, x, counts.chunks)
     work = correlate.Correlate(c, card, tiling, block.rows, counts.splits)
-    slab_rows, slab_tiles = _slab(block.rows, block.tiles, work.rows_fastest)
+    axis = stack_axis(tiling.lattices[1].outputs, block.tiles)
+    stack_pitch = tile[3] if axis == 2 else tile[3] // block.tiles
+    row_group, width = 2, 2
+    if work.rows_fastest:
+        row_group = 4 if block.rows % 32 else 8
+        width = min(row_group // work.phases, work.widest)
+    paired = work.rows_fastest or work.phases > 1 or stack_pitch % 2 == 0
+    chains = tuple([n for n in (10, *CHAINS) if n % counts.slide == 0])
     constants = {
-        **work.sum_constants(CHAINS),
+        **work.sum_constants(chains),
         **block.stager_constants("X", tiling.input),
         "STEP_TABLE": STEP_TABLE,
-        "SLAB_ROWS": slab_rows,
-        "SLAB_TILES": slab_tiles,
+        "STACK_AXIS": axis,
+        "SLIDE": counts.slide,
+        "ROW_GROUP": row_group,
+        "WRITE_WIDTH": width if paired and work.writes_vectors(width) else 1,
     }
     jobs = work.jobs, min(work.jobs, card.multiprocessors * block.resident)
     filter_units = work.steps * block.rows * 2 * x.format.planes
-    loop = block.main_loop("correlate", constants, jobs, tiling.input, (filter_units, 0, 0, 0))
-    return work.candidate(loop, seconds)
+    loop = block.main_loop("correlate", constants, jobs, tiling.input, (filter_units, 0, 0, 0), 0, stack_pitch)
+    return work.candidate(loop, seconds, row_group)

@@ -34,14 +34,15 @@ def loads(operand: Operand, block: Block, chunks: Any, rows: Many, columns: Many
         lines = channels * rows * (row_bytes / 128 + 0.75)
         volume = channels * rows * np.minimum(row_bytes + 28, columns * 32)
     instructions = fmt.stage_instructions - (2.5 * fmt.chunk if operand.vectors else 0)
-    path = rounds * (900 + 2.5 * depth * instructions)
+    path = np.maximum(rounds * (900 + 2.5 * depth * instructions), 4 * lines * block.teams * (abs(operand.view.channel) != 1))
     return Loads(path, lines + volume / 128 + chunks * rows * columns * fmt.cell_bytes / 128, volume)
 
 
-def products(block: Block, fmt: Format, tiles: Many, steps: Many, width: Many, run: int) -> tuple[Many, Many]:
+def products(block: Block, fmt: Format, tiles: Many, steps: Many, width: Many, run: int, slide: Any = 1) -> tuple[Many, Many]:
     count = steps * tiles * block.consumers * fmt.planes
+    together = np.minimum(block.at_once, tiles) if fmt.short_chains else tiles
     straddling = (width % run != 0) * np.minimum(run / width, 1)
-    return count * block.rows / 2 + 150, count * (block.rows / 4 + 16 * (1 + 0.8 * straddling))
+    return count * block.rows / 2 + 150, count * (block.rows / 4 + 16 * (together + slide - 1) / (together * slide) * (1 + 0.8 * straddling))
 
 
 def writing(block: Block, c: Correlation, width: Many) -> Many:

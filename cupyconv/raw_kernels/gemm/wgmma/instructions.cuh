@@ -63,9 +63,9 @@ DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 // mma.sync, and `b` describes shared memory. T is Half, Bfloat, or float for TF32.
 // With TRANSPOSED, which is for 16-bit types, a unit of b runs along N.
 template <class T, int N, bool TRANSPOSED>
-DEVICE void wgmma(float* d, const u32* a, u64 b, bool adds) {
+DEVICE void wgmma(float* d, u32* a, u64 b, bool adds) {
   // The other operands pose as outputs, so that their numbers do not depend on N.
-  u32 a0 = a[0], a1 = a[1], a2 = a[2], a3 = a[3], flag = adds;
+  u32 flag = adds;
 #define PLACES_16 "%6,%7,%8,%9,%10,%11,%12,%13"
 #define PLACES_32 PLACES_16 ",%14,%15,%16,%17,%18,%19,%20,%21"
 #define PLACES_48 PLACES_32 ",%22,%23,%24,%25,%26,%27,%28,%29"
@@ -84,7 +84,7 @@ DEVICE void wgmma(float* d, const u32* a, u64 b, bool adds) {
 #define ISSUE(n, types, transposed)                                                          \
   asm volatile("{.reg .pred adds; setp.ne.u32 adds, %5, 0; wgmma.mma_async.sync.aligned.m64n" \
                #n types " {" PLACES_##n "}, {%0,%1,%2,%3}, %4, adds, 1, 1" transposed ";}"   \
-               : "+r"(a0), "+r"(a1), "+r"(a2), "+r"(a3), "+l"(b), "+r"(flag), SUMS_##n)
+               : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), "+r"(flag), SUMS_##n)
 #define FOR_WIDTH(n)                                                           \
   if constexpr (N == n) {                                                      \
     if constexpr (same<T, float>) ISSUE(n, "k8.f32.tf32.tf32", "");            \

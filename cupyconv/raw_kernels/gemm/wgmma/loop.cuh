@@ -8,50 +8,51 @@
 #include "ring.cuh"
 
 // TRANSPOSED: the sum runs over cells, not over the channels within a cell.
-// Step s moves the patch's fragments to `offsets[s * OFFSET_STEP]` bytes.
+// Step s moves the patch's fragments to the offset of its slide, which are OFFSET_STEP apart.
+// Shared memory is the limit unless there are many rows. So SLIDE neighbouring steps may be a
+// *slide*: each moves the fragments on by one, which are then gathered once for all of those steps.
 template <bool TRANSPOSED, int OFFSET_STEP>
 class WgmmaLoop {
  public:
   static constexpr int TILES = COLUMN_TILES / 2, TILE_SUMS = ROWS / 2;
 
-  int gathered[TILES];  // this lane's ldmatrix addresses, in bytes from the offsets
+  int gathered[TILES + SLIDE - 1];  // this lane's ldmatrix addresses, in bytes from the offsets
   Sums sums;
 
   DEVICE WgmmaLoop(const Layout& layout, Retired& retired) : sums(retired), layout(layout) {}
 
   // Multiplies the ring's next stage. This lane's offsets begin at `first_offset`.
   DEVICE void consume(Ring& ring, int first_offset) {
-    int steps = ring.wait_until_full();
+    int steps = u32(ring.wait_until_full()) / SLIDE;
 #ifdef NO_MMA
     steps = 0;
 #endif
     Place place = {ring.offsets() + first_offset, shared_address(ring.units()) / 16};
 #pragma unroll 1
-    for (; steps >= CHAIN; steps -= CHAIN) chain<CHAIN>(place);
+    for (; steps >= SLIDES; steps -= SLIDES) chain<SLIDES>(place);
     if (TAIL) {
 #pragma unroll 1
-      for (; CHAIN > 4 && steps >= 4; steps -= 4) chain<4>(place);
-      if (steps & 2) chain<2>(place);
-      if (steps & 1) chain<1>(place);
+      for (; SLIDES > 4 && steps >= 4; steps -= 4) chain<4>(place);
+      if (SLIDES > 2 && steps & 2) chain<2>(place);
+      if (SLIDES > 1 && steps & 1) chain<1>(place);
     }
     ring.give_back();
     ring.advance();
     sums.retire_if_due();
   }
 
-  // Writes the warp's sums of some rows and tiles, from (0, `first_column`) on.
-  template <int ROW_COUNT, int TILE_COUNT, class Tile>
-  DEVICE void spill(Tile& tile, int first_column, int first_row = 0, int first_tile = 0) const {
+  // Writes the warp's sums into the block's tile.
+  template <class Tile>
+  DEVICE void spill(Tile& tile) const {
+    int row = lane_id() % 4 * 2, column = first_column_of_warp() + lane_id() / 4;
 #pragma unroll
-    for (int t = 0; t < TILE_COUNT; ++t)
-#pragma unroll
-      for (int i = 0; i < ROW_COUNT / 2; ++i)
-        tile(lane_id() % 4 * 2 + i / 4 * 8 + i % 2,
-             first_column + lane_id() / 4 + 16 * t + i % 4 / 2 * 8) =
-            sums.total((first_tile + t) * TILE_SUMS + first_row / 2 + i);
+    for (int i = 0; i < SUMS; ++i)
+      tile(row + i % TILE_SUMS / 4 * 8 + i % 2, column + i / TILE_SUMS * 16 + i % 4 / 2 * 8) = sums.total(i);
   }
 
  private:
+  static constexpr int SLIDES = CHAIN / SLIDE;  // in a chain
+
   struct Place {
     const int* offsets;
     u32 unit;  // of the rows' operand
@@ -75,19 +76,24 @@ class WgmmaLoop {
                     bool adds) const {
     using T = Either<PLANE == 0, Operand, Bfloat>;
     int plane = PLANE * 2 * sizeof(Unit) * int(layout.slice_pitch);
+    constexpr int SPAN = COUNT + SLIDE - 1;  // the fragments of a slide
 #pragma unroll
-    for (int first = 0; first < LENGTH * COUNT; first += BATCH_SIZE) {
+    for (int first = 0; first < LENGTH * SPAN; first += BATCH_SIZE) {
       u32 a[BATCH_SIZE][4];
 #pragma unroll
-      for (int k = first; k < smaller(first + BATCH_SIZE, LENGTH * COUNT); ++k)
-        load_matrices<4, TRANSPOSED>(a[k - first], tiles[k % COUNT] + offsets[k / COUNT] + plane);
+      for (int k = first; k < smaller(first + BATCH_SIZE, LENGTH * SPAN); ++k)
+        load_matrices<4, TRANSPOSED>(a[k - first], tiles[k % SPAN] + offsets[k / SPAN] + plane);
       open_products();
 #pragma unroll
-      for (int k = first; k < smaller(first + BATCH_SIZE, LENGTH * COUNT); ++k)
-        wgmma<T, ROWS, TRANSPOSED && sizeof(Operand) == 2>(
-            into + k % COUNT * TILE_SUMS, a[k - first],
-            descriptor(unit + PLANE * plane_pitch() + k / COUNT * step_pitch()),
-            adds || k >= COUNT);
+      for (int k = first; k < smaller(first + BATCH_SIZE, LENGTH * SPAN); ++k)
+#pragma unroll
+        for (int j = SLIDE - 1; j >= 0; --j) {
+          int tile = k % SPAN - j, step = k / SPAN * SLIDE + j;
+          if (tile < 0 || tile >= COUNT) continue;
+          wgmma<T, ROWS, TRANSPOSED && sizeof(Operand) == 2>(
+              into + tile * TILE_SUMS, a[k - first],
+              descriptor(unit + PLANE * plane_pitch() + step * step_pitch()), adds || step > 0);
+        }
       close_products();
       wait_for_products<PENDING_BATCHES>();
     }
@@ -130,7 +136,7 @@ class WgmmaLoop {
       issue<LENGTH, TILES, 0>(sums.recent, gathered, offsets, place.unit, true);
       settle<TILES>(sums.recent);
     }
-    place.offsets += LENGTH * OFFSET_STEP, place.unit += LENGTH * step_pitch();
+    place.offsets += LENGTH * OFFSET_STEP, place.unit += LENGTH * SLIDE * step_pitch();
     sums.count_chain();
   }
 };

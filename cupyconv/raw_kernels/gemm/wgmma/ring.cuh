@@ -14,6 +14,7 @@ struct Layout {
   Count jobs, blocks, buffers, buffer_pitch;
   Count patch_cell, slice_pitch;                // of the input patch
   Count depth_pitch, octet_pitch, plane_pitch;  // to the next square along the sum, and the rows
+  Divisor stack_pitch;  // positions from one of a warp's fragments to the next, in a correlation
 };
 
 constexpr int ALL_THREADS = THREADS + TEAMS * STAGERS;

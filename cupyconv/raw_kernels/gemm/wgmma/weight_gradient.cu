@@ -6,7 +6,6 @@ using Loop = WgmmaLoop<true, STEP>;
 
 struct Tables {
   i64 patch[TEAMS][2][PATCH_TABLE];  // a team's warps may be a tile apart
-  int whole[MOST_BUFFERS];           // whether the buffer's offsets are those of a whole tile
 };
 
 // wgmma transposes 16-bit units as it reads. Wider words are transposed here: a unit of them is
@@ -35,28 +34,34 @@ DEVICE void produce(const Params& p, const X* x, const W* dy, int team) {
   Gradient gradient(p.tiling.output);
   Job job(p, blockIdx.x);
   int table = 0, steps = int(p.tiling.output.cells) / STEP;
-  u32 turn = 0;
+  u32 turn = 0, were_whole = 0;  // a bit for each buffer: it has the offsets of a whole tile
 #pragma unroll 1
-  for (int index = job.first_tile(p); index < job.end_tile(p); ++index, ring.advance()) {
+  for (int index = job.split; index < p.tiles; index += p.splits, ring.advance()) {
     if (turn++ % TEAMS != team) continue;
     Tile tile(p.tiling, index);
     job.locate(p, tile, input, gradient, tables.patch[team][table ^= 1]);
+    bool whole = tile.whole, empty = PHASED && tile.empty;
     sync_team(team);
 #ifndef NO_LOAD
     job.start_input(p, input, x);
+    if (BOTH_AT_ONCE) job.start_gradient(p, gradient, dy);
 #endif
     ring.wait_until_free();
 #ifndef NO_LOAD
     input.finish<false, true>(into_slices(ring.units() + p.layout.patch_cell, p.layout.slice_pitch));
-    job.start_gradient(p, gradient, dy);
+    if (!BOTH_AT_ONCE) job.start_gradient(p, gradient, dy);
 #endif
-    Tile(p.tiling, opaque(index)).list_offsets(p.tiling, shared_address(ring.units()), ring.offsets());
+    // With an even number of buffers, or one team, each buffer is always the same team's.
+    bool owned = TEAMS == 1 || p.layout.buffers % 2 == 0;
+    if (!(owned && whole && were_whole >> ring.buffer & 1))
+      Tile(p.tiling, opaque(index)).list_offsets(p.tiling, shared_address(ring.units()), ring.offsets());
+    were_whole = (were_whole & ~(1 << ring.buffer)) | whole << ring.buffer;
 #ifndef NO_LOAD
     gradient.finish<true, false>(
         [&](int cell, const Encoded& words) { put_gradient(p, ring.units(), cell, words); });
 #endif
     publish_stores();
-    ring.hand_over(PHASED && tile.empty ? 0 : steps);
+    ring.hand_over(empty ? 0 : steps);
   }
 }
 
@@ -72,13 +77,13 @@ DEVICE void consume(const Params& p, Y* dw) {
     loop.gathered[t] = opaque(int(job.unit_of_octet(p, p.layout.slice_pitch, octet) * sizeof(Unit)));
   }
 #pragma unroll 1
-  for (int left = job.end_tile(p) - job.first_tile(p); left > 0; --left)
+  for (int index = job.split; index < p.tiles; index += p.splits)
     loop.consume(ring, position_in_step(lane_id() / 16));
 
   Epilogue& e = *reinterpret_cast<Epilogue*>(dynamic_shared() + RING_START);
   job = Job(p, opaque(int(blockIdx.x)));  // cheaper to work out again than to keep
   sync_consumers();
-  loop.spill<ROWS, Loop::TILES>(e.tile, first_column_of_warp());
+  loop.spill(e.tile);
   job.list_columns(p, e);
   sync_consumers();
   job.write(p, e, dw);

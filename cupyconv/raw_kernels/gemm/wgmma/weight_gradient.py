@@ -13,7 +13,7 @@ from cupyconv.raw_kernels import finish
 from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.gemm import operand, weight_gradient
 from cupyconv.raw_kernels.gemm.operand import Operand
-from cupyconv.raw_kernels.gemm.search import Cut, Cuts, Many
+from cupyconv.raw_kernels.gemm.search import Capacity, Cut, Cuts, Many
 from cupyconv.raw_kernels.gemm.tiling import Patch, Tiling
 from cupyconv.raw_kernels.gemm.weight_gradient import octets_per_chunk
 from cupyconv.raw_kernels.gemm.wgmma import cost
@@ -34,14 +34,15 @@ class Counts(NamedTuple):
 
 def candidates(c: Correlation, card: Card, fmt: Format, count: int) -> list[Candidate]:
     operands = operand.input_of(c, fmt, may_pair=True), operand.gradient_of(c, fmt, may_pair=True)
-    cuts = Cuts(c, dict.fromkeys(_blocks(card, fmt, c.filters), TILE_CAPACITIES), fmt.step)
+    capacities = tuple([Capacity(n, fmt.step) for n in TILE_CAPACITIES])
+    cuts = Cuts(c, dict.fromkeys(_blocks(card, fmt, c.filters), capacities))
     cuts.prune((_room(c, *operands, cuts) >= 1) & weight_gradient.are_countable(c, cuts))
     best = cuts.cheapest(*_estimate(c, card, *operands, cuts), count)
     return [_candidate(c, card, *operands, cut) for cut in best]
 
 
 def block_for(card, fmt, rows, tiles, consumers, teams, team_warps, **more):
-    tables = 2 * teams * 8 * PATCH_TABLE + 4 * MOST_BUFFERS
+    tables = 2 * teams * 8 * PATCH_TABLE
     block = fit(card, fmt, rows, tiles, consumers, teams, team_warps, tables, max(TILE_CAPACITIES), **more)
     return block if block and _epilogue_units(block) <= block.ring_units else None
 
@@ -132,7 +133,10 @@ def _candidate(
         **block.stager_constants("X", tiling.input),
         **block.stager_constants("W", work.gradient),
         "STEP_TABLE": max(TILE_CAPACITIES),
+        "SLIDE": 1,
     }
+    in_flight = sum(ceil_div(p.loads, block.stagers) * p.operand.registers_per_load for p in (tiling.input, work.gradient))
+    constants["BOTH_AT_ONCE"] = in_flight <= block.producer_registers - 40
     layout = _gradient_layout(work.gradient, block.rows)
     loop = block.main_loop(
         "weight_gradient", constants, (work.jobs, work.jobs), tiling.input, layout, _epilogue_units(block)
