@@ -105,6 +105,25 @@ struct FineFloat {
   }
 };
 
+// float32 as two float16, the second for 2^11 times the remainder: three products for 16 channels.
+// The values must have been scaled into float16's range; see gemm/wgmma/levels.cuh.
+struct TwoHalves {
+  using Operand = float;
+  using Sum = float;
+  static constexpr int CHANNELS = 16, PLANES = 2;
+  static constexpr float LOW_SCALE = 0x1p11f;
+
+  template <bool LEFT, bool TRANSPOSED, bool EXTREME>
+  static DEVICE void encode(const float (&values)[16], u32 (&words)[2][8]) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      u32 high = words[0][i] = pack_halves(values[2 * i], values[2 * i + 1]);
+      words[1][i] = pack_halves((values[2 * i] - half_to_float(high)) * LOW_SCALE,
+                                (values[2 * i + 1] - half_to_float(high >> 16)) * LOW_SCALE);
+    }
+  }
+};
+
 // float32 in one word: rounded to TF32, or whole on a card without TF32.
 template <bool TF32>
 struct OneWordFloat {

@@ -132,6 +132,13 @@ DEVICE unsigned pack_bfloats(float low, float high) {
   return word;
 }
 
+// sm_80. The same for float16.
+DEVICE unsigned pack_halves(float low, float high) {
+  unsigned word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
 // sm_80. The nearest TF32 value. Ties go to even where that is the single instruction.
 DEVICE unsigned round_to_tf32(float value) {
   unsigned word;

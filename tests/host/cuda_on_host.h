@@ -249,6 +249,9 @@ inline float half_to_float(unsigned short bits) { return host::bits_as<_Float16>
 inline unsigned short float_to_half(float value) {
   return host::bits_as<unsigned short>(_Float16(value));
 }
+inline unsigned pack_halves(float low, float high) {
+  return float_to_half(low) | unsigned(float_to_half(high)) << 16;
+}
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float subtract_unflushed(float a, float b) { return a - b; }
 

@@ -84,7 +84,6 @@ class Block(NamedTuple):
             "PRODUCER_REGISTERS": self.producer_registers,
             "AT_ONCE": min(self.at_once, self.tiles),
             "BATCH_SIZE": self.batch,
-            "PENDING_BATCHES": 1,
             "MOST_BUFFERS": MOST_BUFFERS,
             "PATCH_TABLE": PATCH_TABLE,
             "RING_START": self.ring_start,
@@ -108,8 +107,8 @@ def fit(card: Card, fmt: Format, rows: int, tiles: int, consumers: int, teams: i
     start = 512 // (groups * resident) // 8 * 8
     at_once = at_once or max(64 // rows, 1)
     batch = batch or min(max(128 // rows, 1) * (1 if fmt.short_chains else 2), 4)
-    sums = (tiles + fmt.short_chains * min(at_once, tiles)) * rows // 2
-    need = max(rounded_up(sums + 8 * batch + tiles + LOOP_REGISTERS + extra, 8), start)
+    sums = (tiles + fmt.short_chains * fmt.step // 8 * min(at_once, tiles)) * rows // 2
+    need = max(rounded_up(sums + 8 * batch * (1 + (fmt.planes * fmt.step == 32)) + tiles + LOOP_REGISTERS + extra, 8), start)
     rest = min((start * groups - need * consumers) // producers // 8 * 8, start)
     if rest < 48 or need > 248:
         return None

@@ -42,7 +42,8 @@ def products(block: Block, fmt: Format, tiles: Many, steps: Many, width: Many, r
     count = steps * tiles * block.consumers * fmt.planes
     together = np.minimum(block.at_once, tiles) if fmt.short_chains else tiles
     straddling = (width % run != 0) * np.minimum(run / width, 1)
-    return count * block.rows / 2 + 150, count * (block.rows / 4 + 16 * (together + slide - 1) / (together * slide) * (1 + 0.8 * straddling))
+    rows = block.rows * (1.5 if fmt.planes * fmt.step == 32 else 1)
+    return count * rows / 2 + 150, count * (rows / 4 + 16 * (together + slide - 1) / (together * slide) * (1 + 0.8 * straddling))
 
 
 def writing(block: Block, c: Correlation, width: Many) -> Many:

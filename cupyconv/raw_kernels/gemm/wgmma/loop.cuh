@@ -70,33 +70,45 @@ class WgmmaLoop {
     return u64(octet_pitch()) << 32 | (unit + (depth_pitch() << 16));
   }
 
-  // Issues one plane of LENGTH steps on COUNT tiles. While a batch runs, the next one is gathered.
-  template <int LENGTH, int COUNT, int PLANE>
-  DEVICE void issue(Sum* into, const int* tiles, const int (&offsets)[LENGTH], u32 unit,
-                    bool adds) const {
-    using T = Either<PLANE == 0, Operand, Bfloat>;
-    int plane = PLANE * 2 * sizeof(Unit) * int(layout.slice_pitch);
+  // Takes LENGTH slides on COUNT tiles, gathering PLANES planes from FIRST_PLANE on. It issues
+  // `products(tile, fragments, unit, is_first)`. While a batch runs, the next one is gathered.
+  template <int LENGTH, int COUNT, int FIRST_PLANE, int PLANES, class Products>
+  DEVICE void issue(const int* tiles, const int (&offsets)[LENGTH], u32 unit, Products products) const {
     constexpr int SPAN = COUNT + SLIDE - 1;  // the fragments of a slide
+    int plane_bytes = 2 * sizeof(Unit) * int(layout.slice_pitch);
 #pragma unroll
     for (int first = 0; first < LENGTH * SPAN; first += BATCH_SIZE) {
-      u32 a[BATCH_SIZE][4];
+      u32 a[BATCH_SIZE][PLANES][4];
 #pragma unroll
       for (int k = first; k < smaller(first + BATCH_SIZE, LENGTH * SPAN); ++k)
-        load_matrices<4, TRANSPOSED>(a[k - first], tiles[k % SPAN] + offsets[k / SPAN] + plane);
+#pragma unroll
+        for (int plane = 0; plane < PLANES; ++plane)
+          load_matrices<4, TRANSPOSED>(a[k - first][plane], tiles[k % SPAN] + offsets[k / SPAN] + (FIRST_PLANE + plane) * plane_bytes);
       open_products();
 #pragma unroll
       for (int k = first; k < smaller(first + BATCH_SIZE, LENGTH * SPAN); ++k)
 #pragma unroll
         for (int j = SLIDE - 1; j >= 0; --j) {
           int tile = k % SPAN - j, step = k / SPAN * SLIDE + j;
-          if (tile < 0 || tile >= COUNT) continue;
-          wgmma<T, ROWS, TRANSPOSED && sizeof(Operand) == 2>(
-              into + tile * TILE_SUMS, a[k - first],
-              descriptor(unit + PLANE * plane_pitch() + step * step_pitch()), adds || step > 0);
+          if (0 <= tile && tile < COUNT) products(tile, a[k - first], unit + step * step_pitch(), step == 0);
         }
       close_products();
-      wait_for_products<PENDING_BATCHES>();
+      wait_for_products<1>();
     }
+  }
+
+  template <class T>
+  DEVICE void multiply(Sum* into, int tile, u32* fragment, u32 unit, int plane, bool adds) const {
+    constexpr bool ALONG_ROWS = TRANSPOSED && sizeof(T) == 2 && Format::CHANNELS == 16;
+    wgmma<T, ROWS, ALONG_ROWS>(into + tile * TILE_SUMS, fragment, descriptor(unit + plane * plane_pitch()), adds);
+  }
+
+  // The products of one plane with the same plane.
+  template <class T, int COUNT, int PLANE, int LENGTH>
+  DEVICE void issue_plane(Sum* into, const int* tiles, const int (&offsets)[LENGTH], u32 unit, bool adds) const {
+    issue<LENGTH, COUNT, PLANE, 1>(tiles, offsets, unit, [&](int tile, auto& a, u32 at, bool first) {
+      multiply<T>(into, tile, a[0], at, PLANE, adds || !first);
+    });
   }
 
   template <int COUNT>
@@ -111,13 +123,24 @@ class WgmmaLoop {
   template <int COUNT, int LENGTH>
   DEVICE void short_chain(int first, const int (&offsets)[LENGTH], u32 unit) {
     Sum fresh[COUNT * TILE_SUMS];
-    issue<LENGTH, COUNT, 1>(fresh, gathered + first, offsets, unit, false);
-    issue<LENGTH, COUNT, 0>(fresh, gathered + first, offsets, unit, true);
-    settle<COUNT>(fresh);
+    Sum* total = sums.recent + first * TILE_SUMS;
+    if constexpr (same<Format, TwoHalves>) {
+      Sum small[COUNT * TILE_SUMS];
+      issue<LENGTH, COUNT, 0, 2>(gathered + first, offsets, unit, [&](int tile, auto& a, u32 at, bool first) {
+        multiply<Half>(small, tile, a[1], at, 0, !first);
+        multiply<Half>(fresh, tile, a[0], at, 0, !first);
+        multiply<Half>(small, tile, a[0], at, 1, true);
+      });
+      settle<COUNT>(fresh), settle<COUNT>(small);
 #pragma unroll
-    for (int i = 0; i < COUNT * TILE_SUMS; ++i) {
-      sums.recent[first * TILE_SUMS + i] += fresh[i];
-      pin(sums.recent[first * TILE_SUMS + i]);
+      for (int i = 0; i < COUNT * TILE_SUMS; ++i)
+        total[i] += (fresh[i] + small[i] * (1 / TwoHalves::LOW_SCALE)), pin(total[i]);
+    } else {
+      issue_plane<Bfloat, COUNT, 1>(fresh, gathered + first, offsets, unit, false);
+      issue_plane<float, COUNT, 0>(fresh, gathered + first, offsets, unit, true);
+      settle<COUNT>(fresh);
+#pragma unroll
+      for (int i = 0; i < COUNT * TILE_SUMS; ++i) total[i] += fresh[i], pin(total[i]);
     }
   }
 
@@ -133,7 +156,7 @@ class WgmmaLoop {
         short_chain<AT_ONCE>(first, offsets, place.unit);
       if constexpr (WHOLE < TILES) short_chain<TILES - WHOLE>(WHOLE, offsets, place.unit);
     } else {
-      issue<LENGTH, TILES, 0>(sums.recent, gathered, offsets, place.unit, true);
+      issue_plane<Operand, TILES, 0>(sums.recent, gathered, offsets, place.unit, true);
       settle<TILES>(sums.recent);
     }
     place.offsets += LENGTH * OFFSET_STEP, place.unit += LENGTH * SLIDE * step_pitch();

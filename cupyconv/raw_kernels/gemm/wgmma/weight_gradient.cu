@@ -14,15 +14,17 @@ DEVICE void put_gradient(const Params& p, Unit* units, int chunk, const Encoded&
   const Layout& layout = p.layout;
   u32 position = take(chunk, p.tiling.output.pitch);
   units += chunk * OCTETS_PER_CHUNK * int(layout.octet_pitch);
-  if constexpr (sizeof(Operand) == 2) {
-    store_units(words, units + position, layout.octet_pitch);
-  } else {
 #pragma unroll
-    for (int plane = 0; plane < Format::PLANES; ++plane) {
-      Unit* square = units + plane * int(layout.plane_pitch) + position / 4 * int(layout.depth_pitch);
+  for (int plane = 0; plane < Format::PLANES; ++plane, units += layout.plane_pitch) {
+    const u32* from = words[plane];
+    if constexpr (STEP == 16) {
+      units[position] = {{from[0], from[1], from[2], from[3]}};
+      units[position + layout.octet_pitch] = {{from[4], from[5], from[6], from[7]}};
+    } else {
+      Unit* square = units + position / 4 * int(layout.depth_pitch);
 #pragma unroll
       for (int filter = 0; filter < 8; ++filter)
-        square[filter].words[position % 4] = words[plane][filter];
+        square[filter].words[position % 4] = from[filter];
     }
   }
 }
