@@ -106,7 +106,7 @@ struct FineFloat {
 };
 
 // float32 as two float16, the second for 2^11 times the remainder: three products for 16 channels.
-// The values must have been scaled into float16's range; see gemm/wgmma/levels.cuh.
+// The values must have been scaled into float16's range; see gemm/window.cuh.
 struct TwoHalves {
   using Operand = float;
   using Sum = float;
@@ -118,8 +118,8 @@ struct TwoHalves {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       u32 high = words[0][i] = pack_halves(values[2 * i], values[2 * i + 1]);
-      words[1][i] = pack_halves((values[2 * i] - half_to_float(high)) * LOW_SCALE,
-                                (values[2 * i + 1] - half_to_float(high >> 16)) * LOW_SCALE);
+      words[1][i] = pack_halves((values[2 * i] - half_of_word<false>(high)) * LOW_SCALE,
+                                (values[2 * i + 1] - half_of_word<true>(high)) * LOW_SCALE);
     }
   }
 };

@@ -32,6 +32,11 @@ class Format(NamedTuple):
         return 32 * self.planes
 
     @property
+    def short_sets(self) -> int:
+        """The sets of sums that a short chain has of its own."""
+        return self.short_chains * self.step // 8
+
+    @property
     def registers_per_sum(self) -> int:
         return 2 if self.short_chains or self.sum_bytes == 8 else 1
 
@@ -49,7 +54,7 @@ SPLIT = Format(
     short_chains=True,
     encode_instructions=3,
 )
-HALVES = SPLIT._replace(name="TwoHalves", label="float32 as 2 float16", step=16, stage_instructions=140)
+HALVES = SPLIT._replace(name="TwoHalves", label="float32 as 2 float16", step=16, stage_instructions=180)
 TF32 = Format("OneWordFloat<true>", "TF32", 8, 1, 6.3, 50, 2048, encode_instructions=1)
 DOUBLE = Format("Double", "float64", 8, 2, 32.0, 50, 256, sum_bytes=8)
 HALF = Format("SixteenBit<Half>", "float16", 16, 1, 6.3, 75, 2048)

@@ -139,6 +139,14 @@ DEVICE unsigned pack_halves(float low, float high) {
   return word;
 }
 
+template <bool HIGH>
+DEVICE float half_of_word(unsigned word) {
+  float value;
+  if constexpr (HIGH) asm("{.reg .b16 h; mov.b32 {_, h}, %1; cvt.f32.f16 %0, h;}" : "=f"(value) : "r"(word));
+  else asm("{.reg .b16 h; mov.b32 {h, _}, %1; cvt.f32.f16 %0, h;}" : "=f"(value) : "r"(word));
+  return value;
+}
+
 // sm_80. The nearest TF32 value. Ties go to even where that is the single instruction.
 DEVICE unsigned round_to_tf32(float value) {
   unsigned word;
@@ -148,6 +156,12 @@ DEVICE unsigned round_to_tf32(float value) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(value));
 #endif
   return word;
+}
+
+// sm_80
+DEVICE unsigned largest_in_warp(unsigned value) {
+  asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
+  return value;
 }
 
 // sm_80. The larger number, or NaN if either is one.

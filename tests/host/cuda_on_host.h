@@ -176,6 +176,14 @@ static T __shfl_sync(unsigned, T value, int source) {
   return value;
 }
 
+static unsigned largest_in_warp(unsigned value) {
+  for (int distance = 1; distance < 32; distance *= 2) {
+    unsigned other = __shfl_sync(~0u, value, threadIdx.x % 32 ^ distance);
+    value = other > value ? other : value;
+  }
+  return value;
+}
+
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 // Instead of math.h, which would double the time of every build.
 #define isfinite __builtin_isfinite
@@ -252,6 +260,10 @@ inline unsigned short float_to_half(float value) {
 inline unsigned pack_halves(float low, float high) {
   return float_to_half(low) | unsigned(float_to_half(high)) << 16;
 }
+template <bool HIGH>
+inline float half_of_word(unsigned word) {
+  return half_to_float(word >> 16 * HIGH);
+}
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float subtract_unflushed(float a, float b) { return a - b; }
 
@@ -324,14 +336,11 @@ static void mma_f64_m8k4(double* d, double a0, double b0) {
   d[0] = sums[0], d[1] = sums[1];
 }
 
-template <class X, class W, class Bias, class Y, class Params>
-static void call(void (*kernel)(X*, W*, Bias*, Y*, Params), void** a, const Params& p) {
-  kernel((X*)a[0], (W*)a[1], (Bias*)a[2], (Y*)a[3], p);
-}
-template <class X, class W, class Bias, class Note, class Y, class Params>
-static void call(void (*kernel)(X*, W*, Bias*, Note*, Note*, Y*, Params), void** a,
-                 const Params& p) {
-  kernel((X*)a[0], (W*)a[1], (Bias*)a[2], (Note*)a[3], (Note*)a[4], (Y*)a[5], p);
+// A kernel's arguments are its arrays, then its record.
+template <class Params, class... Arguments, class... Known>
+static void call(void (*kernel)(Arguments...), void** arrays, const Params& p, Known... known) {
+  if constexpr (sizeof...(Known) + 1 < sizeof...(Arguments)) call(kernel, arrays + 1, p, known..., *arrays);
+  else reinterpret_cast<void (*)(Known..., Params)>(kernel)(known..., p);
 }
 
 // Follows the kernel's source. `args` holds the address of the record, then those of the arrays.

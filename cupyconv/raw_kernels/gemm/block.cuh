@@ -15,7 +15,7 @@ constexpr int ROWS = 16 * ROW_TILES * ROW_WARPS, COLUMNS = 8 * COLUMN_TILES * CO
 
 // With mma.sync the same threads stage the operands. With wgmma, TEAMS further warpgroups do.
 constexpr bool WGMMA = TEAMS > 0;
-constexpr int STAGERS = WGMMA ? 32 * TEAM_WARPS : THREADS;
+constexpr int STAGERS = WGMMA ? 128 : THREADS;
 
 DEVICE int stager_id() { return WGMMA ? (threadIdx.x - THREADS) % STAGERS : threadIdx.x; }
 DEVICE int lane_id() { return threadIdx.x % 32; }

@@ -5,8 +5,8 @@
 // A *job* is ROWS filters and one tile of outputs. A *stage* is some chunks of channels and one box
 // of taps: that input patch and those packed filters, and one step for each chunk and tap.
 // A tile lies in one output phase, so a strided input gradient never meets an inserted zero.
-// Where the phases of the last axis all read the same inputs, as when the filter is as wide as the
-// stride, the planner makes them MERGED_PHASES rows of one tile: one patch, and contiguous stores.
+// Where the last axis has two phases, the planner may make them MERGED_PHASES rows of one tile, with
+// one patch and contiguous stores. On mma.sync both have to read the same inputs.
 #pragma once
 #include "epilogue.cuh"
 #include "stager.cuh"
@@ -25,9 +25,9 @@ struct Params {
   DEVICE int chunks() const { return (channels + CHUNK - 1) / CHUNK; }
 };
 
-constexpr int PACKED_STEP = SLICES * ROWS;  // units
 // Merged phases are rows of the tile, but neighbouring columns of y.
 constexpr int ROWS_PER_FILTER = PARTS * MERGED_PHASES, FILTERS = ROWS / ROWS_PER_FILTER;
+constexpr int PACKED_TAP = SLICES * (WGMMA ? FILTERS : ROWS);  // units
 
 using Input = Stager<X, X_ACCESS, X_DEPTH, X_ROUNDS, X_RAGGED>;
 
@@ -63,12 +63,10 @@ struct Job {
     Index origin[4] = {first_output[0]};
     for (int a = 0; a < 3; ++a) origin[a + 1] = taps[a].input + box.reach[a];
     input.template locate<HAS_RUNS, EXTENDED>(origin, tiling.boundary, table, STAGERS / 2);
-    int step = stager_id(), chunk = step;
+    if (WGMMA && MERGED_PHASES > 1) box.count[2] = 1;
+    int step = stager_id();
     if (step < p.chunks_per_stage() * box.taps()) {
-      if (SLIDE > 1) {  // the taps of the middle axis count fastest
-        u32 rest = step / SLIDE, width = box.count[2];
-        chunk = (rest / width * SLIDE + step % SLIDE) * width + rest % width;
-      }
+      int chunk = box.sliding_tap(step / SLIDE, step % SLIDE);
       Box::Tap tap = box.take_tap(tiling, chunk);
       steps.filter[step] = chunk * p.taps + tap.weight;
       steps.offset[step] = (chunk * tiling.input.pitch.value + tap.cell) * sizeof(Unit);
@@ -84,7 +82,7 @@ struct Job {
 
   DEVICE const Unit* packed(const Params& p, const W* w, int chunk) const {
     i64 chunks_before = i64(group * p.row_blocks.value + row_block) * p.chunks() + chunk;
-    return reinterpret_cast<const Unit*>(w) + chunks_before * p.taps * PACKED_STEP;
+    return reinterpret_cast<const Unit*>(w) + chunks_before * p.taps * PACKED_TAP;
   }
 
   DEVICE int filters(const Params& p) const {

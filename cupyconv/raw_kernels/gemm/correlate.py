@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
+from math import gcd
 from typing import Any
 
 import numpy as np
 
-from cupyconv.candidate import SCRATCH, Candidate, Card
-from cupyconv.lowering import Correlation, held
+from cupyconv.candidate import Card, Launch
+from cupyconv.lowering import Correlation, View
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.gemm import operand, pack
@@ -21,26 +21,27 @@ from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisors
 MOST_MERGED = 2  # output phases in one tile
 
 
-def merge_phases(c: Correlation) -> Correlation:
-    """Turn the output phases of the last axis into filters, if they all read the same inputs.
+def merge_phases(c: Correlation, most_spread: int = 0) -> Correlation:
+    """Turn two output phases of the last axis into filters, which read the union of their inputs.
 
-    Filter `f * up + p` then gives output `o * up + p` of filter f, from taps `t * up + up - 1 - p`.
+    Filter `2 * f + p` then gives output `2 * o + p` of filter f. Where both read the same inputs,
+    its taps are `2 * t + 1 - p`. Otherwise they merge only if there are at most `most_spread` taps.
     """
     axis = c.axes[2]
-    up = axis.up
-    whole_groups = math.gcd(axis.taps, axis.outputs, axis.before + 1) % up == 0
-    if up != MOST_MERGED or axis.dilation > 1 or not whole_groups:
+    same_inputs = axis.taps % 2 == 0 and axis.before % 2 == 1
+    fits = axis.taps <= most_spread if most_spread else same_inputs
+    if axis.up != MOST_MERGED or axis.dilation > 1 or axis.outputs % 2 or axis.taps < 2 or not fits:
         return c
     last = axis._replace(
-        outputs=axis.outputs // up,
-        taps=axis.taps // up,
-        before=axis.before // up,
+        outputs=axis.outputs // 2,
+        taps=(axis.taps - axis.before % 2) // 2 + 1,
+        before=axis.before // 2,
         up=1,
-        w_stride=axis.w_stride * up,
-        y_stride=axis.y_stride * up,
+        w_stride=axis.w_stride * 2,
+        y_stride=axis.y_stride * 2,
     )
-    w = c.w._replace(offset=c.w.offset + (up - 1) * axis.w_stride)
-    return replace(c, filters=c.filters * up, axes=(*c.axes[:2], last), w=w)
+    w = c.w._replace(offset=c.w.offset + axis.w_stride)
+    return replace(c, filters=c.filters * 2, axes=(*c.axes[:2], last), w=w)
 
 
 def unsplit_jobs(c: Correlation, fmt: Format, cuts: Cuts[Any]) -> Many:
@@ -53,65 +54,60 @@ def are_countable(c: Correlation, fmt: Format, cuts: Cuts[Any]) -> Many:
     return (unsplit_jobs(c, fmt, cuts) < 2**31 - 2**16) & (cuts.boxes * c.channels < 2**31)
 
 
-def affordable_splits(c: Correlation, fmt: Format, rows: Many) -> Many:
-    room = c.workspace_limit - pack.packed_bytes(c, fmt, rows)
-    splits: Many = np.maximum(np.floor(room / finish.bytes_per_split(c)), 1)
-    return splits
+def share_stages(c: Correlation, stages: Many, filling: Many, packed: Many) -> tuple[Many, Many]:
+    """A job's stages, and the splits of the sum, of which `filling` would just fill the card."""
+    affordable = (c.workspace_limit - packed) / finish.bytes_per_split(c)
+    share = np.ceil(stages / np.maximum(np.floor(np.minimum(filling, affordable)), 1))
+    return share, np.ceil(stages / share)
 
 
-def other_seconds(c: Correlation, fmt: Format, rows: Many, splits: Many) -> Many:
-    """Packing the filters before, and adding up a split sum afterwards."""
-    packing = finish.LAUNCH_SECONDS + pack.packed_bytes(c, fmt, rows) / finish.BYTES_PER_SECOND
-    seconds: Many = packing + finish.seconds(c, splits)
+def other_seconds(c: Correlation, packed: Many, splits: Many) -> Many:
+    """Packing so many bytes of filters before, and adding up a split sum afterwards."""
+    seconds: Many = pack.seconds(packed) + finish.seconds(c, splits)
     return seconds
 
 
 class Correlate:
     """One way to cut up the pass, which then takes a main loop."""
 
-    def __init__(self, c: Correlation, card: Card, tiling: Tiling, rows: int, splits: int) -> None:
-        """`tiling` is that of c with its phases merged."""
-        self._card, self._tiling, self._rows, self._splits = card, tiling, rows, splits
-        self._route = finish.route(c, card, splits, SCRATCH + 1)
-        plain = self._route.correlation
-        self._merged, self._format = merge_phases(plain), tiling.input.operand.format
-        self._row_blocks = ceil_div(self._merged.filters * self._format.parts, rows)
+    def __init__(
+        self, route: finish.Route, merged: Correlation, tiling: Tiling, rows: int, splits: int
+    ) -> None:
+        """`merged` is the route's correlation after `merge_phases`, and `tiling` is of that."""
+        self._route, self._merged, self._tiling, self._splits = route, merged, tiling, splits
+        c, self._format = route.correlation, tiling.input.operand.format
+        self._row_blocks = ceil_div(merged.filters * self._format.parts, rows)
         self._parts = ceil_div(c.channels, tiling.input.chunks * self._format.chunk)
         self._stages = self._parts * tiling.boxes
-        self.steps = tiling.input.chunks * tiling.taps  # in a stage
         self.jobs = self._row_blocks * tiling.tiles * c.groups * splits
-        self.phases = self._merged.filters // c.filters  # that are merged
-        self.widest = 16 // plain.y.dtype.itemsize  # of a store
-        self.rows_fastest = plain.filters_are_fastest and plain.filters > 1
+        self.phases = merged.filters // c.filters  # that are merged
+        self.widest = 16 // c.y.dtype.itemsize  # of a store
+        self.rows_fastest = c.filters_are_fastest and c.filters > 1
 
-    def sum_constants(self, chains: tuple[int, ...]) -> Constants:
-        c, fmt = self._merged, self._format
-        ragged = c.upsamples or self._stages * self.steps != ceil_div(c.channels, fmt.chunk) * c.taps
-        return sum_constants(fmt, chains, self.steps, ceil_div(self._stages, self._splits), ragged)
+    def sum_constants(self, chains: tuple[int, ...], steps: int, terms: int = 1) -> Constants:
+        """For stages of so many steps, each of which adds `terms` chunks to a sum."""
+        c, fmt, tiling = self._merged, self._format, self._tiling
+        whole = self._stages * tiling.input.chunks * tiling.taps
+        ragged = c.upsamples or whole != ceil_div(c.channels, fmt.chunk) * c.taps
+        fmt = fmt._replace(retire_steps=fmt.retire_steps // terms)
+        return sum_constants(fmt, chains, steps, ceil_div(self._stages, self._splits), ragged)
 
-    def candidate(self, loop: MainLoop, seconds: float, row_group: int = 2) -> Candidate:
-        c, card, fmt, route, tiling = self._merged, self._card, self._format, self._route, self._tiling
-        plain, packed = route.correlation, held(SCRATCH, c.dtype)
-        phases, last = self.phases, plain.axes[2]
-        packing = pack.launch(c, card, fmt, self._rows, row_group, packed, phases, -last.w_stride)
-        strides = (c.axes[1].taps * c.axes[2].taps, c.axes[2].taps, 1)
-        axes = (axis._replace(w_stride=s) for axis, s in zip(c.axes, strides, strict=True))
-        c = replace(c, axes=tuple(axes))
-
-        params = tiling.fields(c, tiling.output(operand.gradient_of(c, fmt), 1))
+    def launch(self, card: Card, loop: MainLoop, packed: pack.Packed, *others: View) -> Launch:
+        c, tiling, route = self._merged, self._tiling, self._route
+        axes = zip(c.axes, packed.tap_strides, strict=True)
+        c = replace(c, axes=tuple([axis._replace(w_stride=stride) for axis, stride in axes]))
+        params = tiling.fields(c, tiling.output(operand.gradient_of(c, self._format), 1))
         params += divisors(self._row_blocks, c.groups, self._parts)
-        params += [self._stages, ceil_div(self._stages, self._splits), c.filters, c.channels, c.taps]
-        params += [route.split_stride, last.y_stride, self.writes_vectors(int(loop.constants["WRITE_WIDTH"]))]
+        params += [self._stages, ceil_div(self._stages, self._splits), c.filters, c.channels]
+        params += [packed.c.taps, route.split_stride, route.correlation.axes[2].y_stride]
+        params += [self.writes_vectors(int(loop.constants["WRITE_WIDTH"]))]
         params += [*parameters.view(c.x), *parameters.view(c.y), *parameters.view(c.bias)]
         constants = {
             **tiling.constants(c),
             "ROWS_FASTEST": self.rows_fastest,
-            "MERGED_PHASES": phases,
+            "MERGED_PHASES": self.phases,
         }
-        launch = loop.launch(card, c, (c.x, packed, c.bias, c.y), constants, params)
-        method = tiling.explain(loop.instruction, self._rows, self._splits)
-        scratch = (pack.packed_bytes(c, fmt, self._rows), *route.scratch)
-        return Candidate("gemm", method, seconds, (packing, launch, *route.launches), scratch)
+        return loop.launch(card, c, (c.x, packed.view, c.bias, *others, c.y), constants, params)
 
     def writes_vectors(self, width: int) -> bool:
         """Whether each `width` values along a tile's fastest axis are contiguous and aligned."""
@@ -124,4 +120,4 @@ class Correlate:
         else:
             contiguous = last.y_stride == 1 and last.up == phases
             counts += [y.channel, self._tiling.tile[3] * phases, last.outputs]
-        return contiguous and math.gcd(*counts) % width == y.misalignment == 0
+        return contiguous and gcd(*counts) % width == y.misalignment == 0

@@ -12,7 +12,6 @@ from cupyconv.raw_kernels.parameters import Constants, ceil_div
 
 
 class MainLoop(NamedTuple):
-    instruction: str
     source: tuple[str, str]
     constants: Constants
     layout: list[int]  # the fields of `Layout`
@@ -31,7 +30,7 @@ class MainLoop(NamedTuple):
     ) -> Launch:
         """Given what the pass itself compiles in, and its fields of `Params`."""
         constants, params = self.constants | constants, params + self.layout
-        return parameters.launch(self.source, card, c, arrays, constants, params, *self[4:])
+        return parameters.launch(self.source, card, c, arrays, constants, params, *self[3:])
 
 
 def sum_constants(

@@ -31,6 +31,22 @@ class Operand(NamedTuple):
         size = self.view.dtype.itemsize * (1 + self.pairs)
         return self.format.chunk * (size if self.vectors else max(size, 4)) // 4
 
+    @property
+    def instructions(self) -> float:
+        """To load, encode and store that much."""
+        scale = 1.4 if self.pairs else 1
+        return scale * self.format.stage_instructions - 2.5 * self.format.chunk * self.vectors
+
+    def traffic(self, chunks: Any, rows: Any, columns: Any, span: Any) -> tuple[Any, Any]:
+        """The lines and bytes of a patch whose rows hold `columns` cells, over `span` elements."""
+        channels, size = np.minimum(chunks * self.format.chunk, self.channels), self.view.dtype.itemsize
+        if abs(self.view.channel) == 1:
+            cells, cell_bytes = rows * columns, np.maximum(channels * size, 32)
+            return cells * np.ceil(cell_bytes / 128), cells * cell_bytes
+        row_bytes = np.minimum(span * size, columns * 128)
+        lines = channels * rows * (row_bytes / 128 + 0.75)
+        return lines, channels * rows * np.minimum(row_bytes + 28, columns * 32)
+
     def depth(self, loads_per_thread: Any, registers: Any) -> Any:
         """How many of those a thread has in flight, within so many registers."""
         most = np.minimum(np.maximum(registers // self.registers_per_load, 1), MOST_DEPTH)

@@ -1,13 +1,16 @@
 // Encodes the filters for correlate.cu, so that staging them is a plain asynchronous copy.
 // The result is [group][row block][chunk][tap][slice][row] of units, zero past the real filters and
 // channels. A complex filter becomes two rows: they give the real and the imaginary part of y.
-// With MERGED_PHASES, each filter is that many in a row; correlate.cu explains.
+// With MERGED_PHASES, each filter is that many in a row; correlate.cuh explains.
+//
+// For TwoHalves a first launch, which packs them as SplitFloat, NOTES each block's range. The second
+// reads those, scales the filters, and puts their whole range before the notes.
 #include "../geometry.cuh"
-#include "../formats.cuh"
+#include "window.cuh"
 
 struct Params {
   Scalars scalars;
-  Count cells, filters, channels;
+  Count cells, filters, channels, notes;
   Divisor row_blocks, chunks, taps[3];
   View w;
   i64 tap_stride[3], phase_stride;
@@ -20,9 +23,8 @@ DEVICE T row_of(T value, int part) {
   else return value;
 }
 
-KERNEL(gemm_pack_filters, PACK_THREADS) {
-  Index index = Index(blockIdx.x) * PACK_THREADS + int(threadIdx.x);
-  if (index >= p.cells) return;
+// Returns the range of the cell's values.
+DEVICE Range pack_cell(const Params& p, const W* w, Y* y, Index index, float scale) {
   // A warp takes 4 rows of 8 taps: whole sectors both in w and in the result.
   int row = index % 4;
   index /= 4;
@@ -50,7 +52,37 @@ KERNEL(gemm_pack_filters, PACK_THREADS) {
     Value value = present ? convert<Value>(w[w_at + c * p.w.channel]) : Value{};
     set_channel(values, c, row_of(conjugate_if<CONJUGATE_W>(value), row % 2));
   }
+  Range range;
+  if constexpr (NOTES || SCALES)
+    for (Operand& value : values) range.add(convert<float>(value)), value = convert<Operand>(convert<float>(value) * scale);
   Encoded words;
   Format::encode<true, false, true>(values, words);
   store_units(words, to, PACKED_ROWS);
+  return range;
+}
+
+// Every thread gets the range of the whole block.
+DEVICE Range of_block(Range range) {
+  __shared__ u64 warps[PACK_THREADS / 32];
+  range = range.of_warp();
+  if (threadIdx.x % 32 == 0) memcpy(warps + threadIdx.x / 32, &range, sizeof range);
+  __syncthreads();
+  for (u64 other : warps) range.add(Range{u32(other), u32(other >> 32)});
+  return range;
+}
+
+#define MORE_ARRAYS Range *ranges,
+KERNEL_WITH(gemm_pack_filters, MORE_ARRAYS, PACK_THREADS) {
+  Range range;
+  if constexpr (SCALES) {
+    for (int i = threadIdx.x; i < p.notes; i += PACK_THREADS) range.add(ranges[1 + i]);
+    range = of_block(range);
+    if (blockIdx.x + threadIdx.x == 0) ranges[0] = range;
+  }
+  Index index = Index(blockIdx.x) * PACK_THREADS + int(threadIdx.x);
+  if (index < p.cells) range = pack_cell(p, w, y, index, SCALES ? power_of_two(range.exponent(0)) : 1);
+  if constexpr (NOTES) {
+    range = of_block(range);
+    if (threadIdx.x == 0) ranges[1 + blockIdx.x] = range;
+  }
 }

@@ -35,17 +35,17 @@ class Capacity(NamedTuple):
 
     positions: int  # at most
     multiple: int = 1
-    stack: int = 1  # divides their size along `stack_axis`
+    stack: int = 1  # divides their size along one axis; see `stacks_up`
 
 
-def stack_axis(height: int, stack: int) -> int:
-    """The height (2), unless much of a stack along it would be empty; then the width (3)."""
-    return 2 if 2 * rounded_up(height, stack) <= 3 * height else 3
+def stacks_up(height: int, stack: Any) -> Any:
+    """Whether a stack lies along the height. If much of it would be empty, it takes the width."""
+    return 2 * rounded_up(height, stack) <= 3 * height
 
 
 def _tiles(batch: int, sizes: tuple[int, ...], capacity: Capacity) -> set[Tile]:
     positions, multiple, stack = capacity
-    h, w = (stack, 1) if stack_axis(sizes[1], stack) == 2 else (1, stack)
+    h, w = (stack, 1) if stacks_up(sizes[1], stack) else (1, stack)
     sizes = sizes[0], ceil_div(sizes[1], h), ceil_div(sizes[2], w)
     heights = (2, 4, 8) if h == 1 else (1, 2)
     faces = _unstacked_tiles(batch, sizes, positions // stack, multiple, heights)
@@ -135,17 +135,18 @@ class Cuts(Generic[Block]):
         tile = np.array(self._tiles, float).T[:, :, None]
         cells = np.minimum(runs * (tile[1:] + (size - 1) // runs * shift), size * tile[1:])
         extents = np.array([c.batch, *sizes], float)[:, None, None]
-        pairs = np.empty((9, len(self._tiles), len(self._boxes)))
+        pairs = np.empty((11, len(self._tiles), len(self._boxes)))
         pairs[0], pairs[1], pairs[2] = tile[3], tile.prod(0), np.ceil(extents / tile).prod(0)
         pairs[3], pairs[4] = size.prod(0), count.prod(0)
         pairs[5], pairs[6], pairs[7] = tile[0] * cells[0] * cells[1], cells[2], cells[2] / runs[2]
         pairs[8] = [slide(c.axes[1], box[1]) for box in self._boxes]
+        pairs[9], pairs[10] = tile[2], size[2]
 
         boxes = len(self._boxes)
         spans = [np.arange(places[w][0] * boxes, places[w][1] * boxes) for w in capacities.values()]
         self._pair = np.concatenate(spans)
         self._which_block = np.arange(len(spans)).repeat([len(span) for span in spans])
-        self._pairs = pairs.reshape(9, -1)
+        self._pairs = pairs.reshape(11, -1)
         self._phases, self._stride = math.prod(axis.phases for axis in axes), axes[2].stride
         self._gather()
 
@@ -159,9 +160,8 @@ class Cuts(Generic[Block]):
         table = _block_table(self._blocks).take(self._which_block, axis=1)
         self.block: Block = self._blocks[0]._make(table)
         fields = self._pairs.take(self._pair, axis=1)
-        self.width, self.positions, tiles, self.taps, self.boxes, self.rows, self.columns, run, self.slide = (
-            fields
-        )
+        self.width, self.positions, tiles, self.taps, self.boxes = fields[:5]
+        self.rows, self.columns, run, self.slide, self.height, self.box_width = fields[5:]
         self.tiles = tiles * self._phases
         self.cells = self.rows * self.columns  # of the input patch, for one chunk
         self.row_span = run * self._stride  # the elements from one end of its rows to the other
@@ -173,8 +173,15 @@ class Cuts(Generic[Block]):
             blocks = self._which_block[order]
             ranks = np.tril(blocks[:, None] == blocks).sum(axis=1)
             order = order[np.argsort(ranks, kind="stable")]
-        for i in order[:count]:
+        for i in order[np.isfinite(seconds[order])][:count]:
             tile, box = divmod(int(self._pair[i]), len(self._boxes))
             chosen = counts._make([int(field[i]) for field in counts])
             block = self._blocks[self._which_block[i]]
             yield Cut(float(seconds[i]), block, self._tiles[tile], self._boxes[box], chosen)
+
+
+def soft_maximum(a: Many, b: Many) -> Many:
+    """Limits that nearly tie delay one another."""
+    a, b = a * a, b * b
+    result: Many = np.sqrt(np.sqrt(a * a + b * b))
+    return result

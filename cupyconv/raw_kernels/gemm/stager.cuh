@@ -2,6 +2,7 @@
 // A small table holds the offsets of the patch's columns and rows, so the loads know no geometry.
 #pragma once
 #include "patch.cuh"
+#include "window.cuh"
 
 // What a thread loads at a time, for every channel of a chunk. operand.py has the conditions.
 enum Access {
@@ -47,14 +48,18 @@ class Stager {
   }
 
   // `put(cell, words)` stores one encoded chunk. LEFT and TRANSPOSED are those of the formats.
+  // With SCALES it applies `scale`, and returns the range of this thread's values.
   template <bool LEFT, bool TRANSPOSED, class Put>
-  DEVICE void finish(Put put) {
+  DEVICE Range finish(Put put, float scale = 1) {
+    Range range;
 #pragma unroll 1
     for (int first = stager_id();;) {
-      if (has_extremes()) store<LEFT, TRANSPOSED, true>(first, put);
-      else store<LEFT, TRANSPOSED, false>(first, put);
+      if constexpr (SCALES) add_to(range);
+      if (has_extremes()) store<LEFT, TRANSPOSED, true>(first, put, scale);
+      // The test also keeps the compiler from holding plain and scaled values at once.
+      else if (!SCALES || range.is_finite()) store<LEFT, TRANSPOSED, false>(first, put, scale);
       first += DEPTH * STAGERS;
-      if (!ROUNDS || first >= items()) break;
+      if (!ROUNDS || first >= items()) return range;
       fetch(first);
     }
   }
@@ -80,7 +85,7 @@ class Stager {
   }
 
   DEVICE void fetch(int first) {
-    i64 addresses[DEPTH], stride = ACCESS == VECTORS ? sizeof(T) : patch.channel_stride;
+    i64 addresses[DEPTH], stride = patch.channel_stride;
     bool wanted[DEPTH];
 #pragma unroll
     for (int i = 0; i < DEPTH; ++i) {
@@ -97,8 +102,15 @@ class Stager {
       int count = whole ? CHUNK : u32(channels) % CHUNK;
       bool present = wanted[i] && addresses[i] >= 0;
 #pragma unroll
-      for (int c = 0; c < CHUNK; c += WIDTH)
-        load_if<BYTES>(present && c < count, addresses[i] + c * stride, words[i][c / WIDTH]);
+      for (int c = 0; c < CHUNK; c += WIDTH) {
+#ifndef CHAINED
+        load_if<BYTES>(present && c < count, addresses[i] + c * (ACCESS == VECTORS ? sizeof(T) : stride), words[i][c / WIDTH]);
+        continue;
+#endif
+        load_if<BYTES>(present && c < count, addresses[i], words[i][c / WIDTH]);
+        // Left to itself, the compiler would keep every multiple of the stride in registers.
+        addresses[i] = ACCESS == VECTORS ? addresses[i] + 16 : opaque(addresses[i] + stride);
+      }
     }
   }
 
@@ -121,6 +133,15 @@ class Stager {
     }
   }
 
+  DEVICE void add_to(Range& range) const {
+#pragma unroll
+    for (int i = 0; i < DEPTH * (1 + PAIRED); ++i) {
+      Operand values[Format::CHANNELS];
+      operands(i % DEPTH, i >= DEPTH, values);
+      for (Operand value : values) range.add(convert<float>(value));
+    }
+  }
+
   // One test for the whole round keeps the care for extreme values off the usual path.
   DEVICE bool has_extremes() const {
     if constexpr (same<Format, SplitFloat>) {
@@ -140,7 +161,7 @@ class Stager {
   }
 
   template <bool LEFT, bool TRANSPOSED, bool EXTREME, class Put>
-  DEVICE void store(int first, Put put) const {
+  DEVICE void store(int first, Put put, float scale) const {
 #pragma unroll
     for (int i = 0; i < DEPTH; ++i) {
       // A single round can overhang the patch only with its last item, so only that needs a test.
@@ -163,6 +184,8 @@ class Stager {
         Operand values[Format::CHANNELS];
         Encoded encoded;
         operands(i, second, values);
+        if constexpr (SCALES)
+          for (Operand& value : values) value = convert<Operand>(convert<float>(value) * scale);
         Format::template encode<LEFT, TRANSPOSED, EXTREME>(values, encoded);
         if (wanted) put(cell, encoded);
       }

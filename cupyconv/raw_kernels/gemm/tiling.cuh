@@ -72,6 +72,12 @@ struct Box {
 
   DEVICE int taps() const { return count[0] * count[1] * count[2]; }
 
+  // The number of tap `middle` of the SLIDE along the middle axis, where `rest` counts all else.
+  DEVICE int sliding_tap(u32 rest, int middle) const {
+    u32 width = count[2];
+    return SLIDE > 1 ? (rest / width * SLIDE + middle) * width + rest % width : rest;
+  }
+
   struct Tap {
     int cell;    // how far its inputs lie from those of the first tap
     i64 weight;  // its offset in the filter

@@ -16,7 +16,7 @@ struct Params {
   Tiling tiling;
   Divisor row_blocks, channel_blocks, groups;
   Count tiles, splits, filters, channels, output_table;
-  i64 split_stride;
+  i64 split_stride, writes_vectors;
   View x, dy, dw;
   Layout layout;
 };
@@ -63,11 +63,11 @@ struct Tile {
   }
 };
 
-// Takes the place of the last stage.
+// Takes the place of the last stage. The tile's columns are in the order that dw has in memory.
 struct Epilogue {
   SumTile<ROWS, COLUMNS> tile;
-  i64 offsets[COLUMNS];  // of each column in dw, in the order of memory
-  int places[COLUMNS];   // and in the tile
+  i64 offsets[COLUMNS];  // of each in dw
+  int places[COLUMNS];   // where each of the block's columns goes; spare ones, to the padding
 };
 
 // A complex product dy * conj(x) is put together from its four real ones.
@@ -95,9 +95,16 @@ struct Job {
     group = take(index, p.groups), split = index;
   }
 
-  // This lane's row of an octet of x at a tile's first position. Spare octets repeat the last.
-  DEVICE int unit_of_octet(const Params& p, int slice_pitch, int octet) const {
-    octet = smaller(octet, (channels * PARTS + 7) / 8 * box.taps() - 1);
+  DEVICE int octets() const { return (channels * PARTS + 7) / 8 * box.taps(); }
+
+  // The octet in the block's columns from 8 * `slot` on. A slide's taps are a fragment apart.
+  DEVICE int octet_in(int slot) const {
+    return box.sliding_tap(slot / (2 * SLIDE) * 2 + slot % 2, slot / 2 % SLIDE);
+  }
+
+  // This lane's row of that octet at a tile's first position. Spare slots repeat the first.
+  DEVICE int unit_of_octet(const Params& p, int slice_pitch, int slot) const {
+    int octet = octet_in(slot) < octets() ? octet_in(slot) : 0;
     int cell = box.take_tap(p.tiling, octet).cell;
     return octet_unit(p.tiling.input, slice_pitch, octet, p.layout.patch_cell + cell);
   }
@@ -121,22 +128,24 @@ struct Job {
     gradient.start(dy + p.dy.at(0, group, filter), filters);
   }
 
-  // A barrier comes between this and write().
   DEVICE void list_columns(const Params& p, Epilogue& e) const {
     int taps = box.taps();
 #pragma unroll 1
-    for (int i = threadIdx.x; i < channels * taps; i += THREADS) {
-      int c = CHANNELS_FASTEST ? i % channels : i / taps,
-          tap = CHANNELS_FASTEST ? i / channels : i % taps;
-      e.places[i] = (c * PARTS / 8 * taps + tap) * 8 + c * PARTS % 8;
-      e.offsets[i] = (box.take_tap(p.tiling, tap).weight + c * p.dw.channel) * i64(sizeof(Y));
+    for (int column = threadIdx.x; column < COLUMNS; column += THREADS) {
+      int octet = octet_in(column / 8), tap = u32(octet) % u32(taps);
+      i64 weight = box.take_tap(p.tiling, octet).weight;
+      int c = (8 * octet + column % 8) / PARTS;
+      int place = CHANNELS_FASTEST ? tap * channels + c : c * taps + tap;
+      e.places[column] = c < channels ? place * PARTS + column % PARTS : COLUMNS;
+      if (c < channels && column % PARTS == 0)
+        e.offsets[place] = (weight + c * p.dw.channel) * i64(sizeof(Y));
     }
   }
 
-  DEVICE void write(const Params& p, Epilogue& e, Y* dw) const {
+  DEVICE void write(const Params& p, Epilogue& e, Y* dw, const Scalars& scalars) const {
     Y* corner = dw + p.dw.at(filter, group, channel) + split * p.split_stride;
-    write_tile<FILTERS, COLUMNS>(
-        {corner, filters, channels * box.taps(), p.dw.outer, e.offsets, false}, p.scalars,
-        [&](int row, int i) { return sum_at<Value>(e.tile, row * PARTS, e.places[i]); });
+    write_tile<FILTERS, COLUMNS / PARTS>(
+        {corner, filters, channels * box.taps(), p.dw.outer, e.offsets, p.writes_vectors != 0}, scalars,
+        [&](int row, int column) { return sum_at<Value>(e.tile, row * PARTS, column * PARTS); });
   }
 };

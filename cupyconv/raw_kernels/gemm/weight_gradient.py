@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from cupyconv.candidate import SCRATCH, Candidate, Card
-from cupyconv.lowering import Correlation
+from cupyconv.arrays import dense_steps
+from cupyconv.candidate import Card, Launch
+from cupyconv.lowering import Correlation, View
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.gemm.main_loop import MainLoop, sum_constants
@@ -40,10 +41,11 @@ class WeightGradient:
     """One way to cut up the pass, which then takes a main loop."""
 
     def __init__(
-        self, c: Correlation, card: Card, tiling: Tiling, dy: Operand, rows: int, splits: int
+        self, route: finish.Route, tiling: Tiling, dy: Operand, rows: int, splits: int
     ) -> None:
-        self._card, self._tiling, self._rows, self._splits = card, tiling, rows, splits
-        self._route = finish.route(c.swapped(), card, splits, SCRATCH)
+        """`route` is that of the swapped correlation."""
+        self._tiling, self._splits, self._split_stride = tiling, splits, route.split_stride
+        self._c = c = route.correlation.swapped()
         self._format = fmt = dy.format
         self._row_blocks = ceil_div(c.filters * fmt.parts, rows)
         self._channel_blocks = ceil_div(c.channels, tiling.input.chunks * fmt.chunk)
@@ -55,21 +57,34 @@ class WeightGradient:
         steps = self._tiling.positions // self._format.step
         return sum_constants(self._format, chains, steps, self._share, ragged=False)
 
-    def candidate(self, loop: MainLoop, seconds: float) -> Candidate:
-        route, tiling = self._route, self._tiling
-        c = route.correlation.swapped()
+    def launch(self, card: Card, loop: MainLoop, *others: View) -> Launch:
+        c, tiling = self._c, self._tiling
+        tap_strides = [abs(axis.w_stride) for axis in c.axes if axis.taps > 1]
+        channels_fastest = abs(c.w.channel) < min(tap_strides, default=0)
+        width = min(16 // c.w.dtype.itemsize, 4)
         params = tiling.fields(c, self.gradient)
         params += divisors(self._row_blocks, self._channel_blocks, c.groups)
         params += [tiling.tiles, self._splits, c.filters, c.channels, tiling.input.table]
-        params += [route.split_stride]
+        params += [self._split_stride, self._writes_vectors(channels_fastest, width)]
         params += [*parameters.view(c.x), *parameters.view(c.y), *parameters.view(c.w)]
-        tap_strides = [abs(axis.w_stride) for axis in c.axes if axis.taps > 1]
         constants = {
             **tiling.constants(c),
-            "CHANNELS_FASTEST": abs(c.w.channel) < min(tap_strides, default=0),
+            "CHANNELS_FASTEST": channels_fastest,
             "ROWS_FASTEST": False,
-            "WRITE_WIDTH": 1,
+            "WRITE_WIDTH": width,
         }
-        launch = loop.launch(self._card, c, (c.x, c.y, c.bias, c.w), constants, params)
-        method = tiling.explain(loop.instruction, self._rows, self._splits)
-        return Candidate("gemm", method, seconds, (launch, *route.launches), route.scratch)
+        return loop.launch(card, c, (c.x, c.y, c.bias, *others, c.w), constants, params)
+
+    def _writes_vectors(self, channels_fastest: bool, width: int) -> bool:
+        """Whether each `width` columns of a block are contiguous and aligned in dw."""
+        c, dw = self._c, self._c.w
+        counts = [dw.offset, dw.outer, dw.group, self._split_stride]
+        if channels_fastest:
+            contiguous = dw.channel == 1
+            counts += [c.channels, *(axis.w_stride for axis in c.axes if axis.taps > 1)]
+        else:
+            dense = zip(c.axes, dense_steps([axis.taps for axis in c.axes], range(3)), strict=True)
+            contiguous = all(axis.taps == 1 or axis.w_stride == step for axis, step in dense)
+            contiguous &= self._tiling.boxes == 1 and dw.channel == c.taps
+            counts += [c.channels * c.taps]
+        return contiguous and math.gcd(*counts) % width == dw.misalignment == 0

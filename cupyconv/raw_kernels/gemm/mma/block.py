@@ -79,14 +79,14 @@ class Block(NamedTuple):
             "ROW_WARPS": self.row_warps,
             "COLUMN_WARPS": self.column_warps,
             "TEAMS": 0,
-            "TEAM_WARPS": 0,
+            "SLIDE": 1,
             "BLOCKS_PER_SM": self.resident,
             "SLICE_PITCH": self.cells,
             "PATCH_TABLE": self.patch_table,
             "STEP_TABLE": self.step_table,
         }
         source, shared = (f"gemm/mma/{name}.cu", f"gemm_{name}"), self.cells * fmt.cell_bytes
-        return MainLoop("mma.sync", source, constants, [patch_cell], jobs, self.threads, shared)
+        return MainLoop(source, constants, [patch_cell], jobs, self.threads, shared)
 
 
 @functools.lru_cache(maxsize=256)

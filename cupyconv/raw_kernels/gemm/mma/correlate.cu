@@ -31,7 +31,7 @@ DEVICE void copy_filters(const Unit* packed, const int* filter_of_step, int step
 #pragma unroll
     for (int i = 0; i < DEPTH; ++i) {
       const Unit* from =
-          reinterpret_cast<const Unit*>(source + u64(filters[i]) * (PACKED_STEP * sizeof(Unit)));
+          reinterpret_cast<const Unit*>(source + u64(filters[i]) * (PACKED_TAP * sizeof(Unit)));
 #pragma unroll
       for (int slice = 0; slice < SLICES; ++slice) {
         Unit* to = cell + i * COPIERS + slice * SLICE_PITCH;
@@ -107,7 +107,7 @@ KERNEL(gemm_correlate, THREADS, BLOCKS_PER_SM) {
   }
 
   Epilogue& e = *reinterpret_cast<Epilogue*>(dynamic_shared());
-  loop.spill(e.tile);
+  loop.spill(e.tile, [](int column) { return column; });
   int positions = p.tiling.output.cells;
 #pragma unroll 1
   for (int position = threadIdx.x; position < positions; position += THREADS)

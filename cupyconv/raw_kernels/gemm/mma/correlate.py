@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupyconv.candidate import Candidate, Card
+from cupyconv.candidate import SCRATCH, Candidate, Card
 from cupyconv.lowering import Correlation
+from cupyconv.raw_kernels import finish
 from cupyconv.raw_kernels.formats import Format
-from cupyconv.raw_kernels.gemm import correlate, operand
+from cupyconv.raw_kernels.gemm import correlate, operand, pack
 from cupyconv.raw_kernels.gemm.mma import cost
 from cupyconv.raw_kernels.gemm.mma.block import Block, Shape, Tier, suitable
 from cupyconv.raw_kernels.gemm.operand import Operand
@@ -56,7 +57,7 @@ def candidates(c: Correlation, card: Card, fmt: Format, count: int) -> list[Cand
     cuts = Cuts(merged, {block: (Capacity(block.columns),) for block in blocks})
     cuts.prune((_room(x, cuts) >= 1) & correlate.are_countable(merged, fmt, cuts))
     best = cuts.cheapest(*_estimate(merged, card, x, cuts), count)
-    return [_candidate(c, merged, card, x, cut) for cut in best]
+    return [_candidate(c, card, x, cut) for cut in best]
 
 
 def _room(x: Operand, cuts: Cuts[Block]) -> Many:
@@ -78,9 +79,8 @@ def _estimate(c: Correlation, card: Card, x: Operand, cuts: Cuts[Block]) -> tupl
     column_tiles = block.column_tiles * (1 - fewer / 8)
 
     blocks, all_stages = correlate.unsplit_jobs(c, fmt, cuts), cuts.boxes * parts
-    filling = np.maximum(np.floor(card.multiprocessors * block.resident / blocks), 1)
-    stages = np.ceil(all_stages / np.minimum(filling, correlate.affordable_splits(c, fmt, rows)))
-    splits = np.ceil(all_stages / stages)
+    packed, filling = pack.packed_bytes(c, fmt, rows), card.multiprocessors * block.resident / blocks
+    stages, splits = correlate.share_stages(c, all_stages, filling, packed)
 
     steps = all_chunks * c.taps / math.prod(axis.up for axis in c.axes) / all_stages  # on average
     registers = block.spare_registers(fmt, column_tiles)
@@ -94,19 +94,24 @@ def _estimate(c: Correlation, card: Card, x: Operand, cuts: Cuts[Block]) -> tupl
     seconds = cost.seconds(
         block, card, blocks * splits, stages, mma, staging, tables, rows * cuts.positions
     )
-    seconds += correlate.other_seconds(c, fmt, rows, splits)
+    seconds += correlate.other_seconds(c, packed, splits)
     return seconds, Counts(column_tiles, chunks, splits, loads.depth)
 
 
-def _candidate(
-    c: Correlation, merged: Correlation, card: Card, x: Operand, cut: Cut[Block, Counts]
-) -> Candidate:
+def _candidate(c: Correlation, card: Card, x: Operand, cut: Cut[Block, Counts]) -> Candidate:
     seconds, block, tile, box, counts = cut
-    tiling, fmt = Tiling(merged, tile, box, x, counts.chunks), x.format
-    work = correlate.Correlate(c, card, tiling, block.rows, counts.splits)
-    constants = work.sum_constants(fmt.chains)
-    constants |= tiling.input.constants("X", block.threads, counts.depth)
-    constants |= {"WRITE_WIDTH": min(work.widest, 4), "SLIDE": 1}
-    patch_cell = work.steps * block.rows
-    loop = block.main_loop("correlate", fmt, counts.column_tiles, constants, patch_cell, work.jobs)
-    return work.candidate(loop, seconds)
+    route = finish.route(c, card, counts.splits, SCRATCH + 1)
+    merged, fmt = correlate.merge_phases(route.correlation), x.format
+    tiling = Tiling(merged, tile, box, x, counts.chunks)
+    work = correlate.Correlate(route, merged, tiling, block.rows, counts.splits)
+    packed = pack.Packed(merged, fmt, block.rows, SCRATCH, phases=work.phases)
+    steps = counts.chunks * tiling.taps
+    constants = {
+        **work.sum_constants(fmt.chains, steps),
+        **tiling.input.constants("X", block.threads, counts.depth),
+        "WRITE_WIDTH": min(work.widest, 4),
+    }
+    loop = block.main_loop("correlate", fmt, counts.column_tiles, constants, steps * block.rows, work.jobs)
+    launches = (packed.launch(card), work.launch(card, loop, packed), *route.launches)
+    method = tiling.explain("mma.sync", block.rows, counts.splits)
+    return Candidate("gemm", method, seconds, launches, (packed.bytes, *route.scratch))

@@ -17,7 +17,7 @@ from cupyconv.raw_kernels import finish
 from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.gemm.mma.block import Block
 from cupyconv.raw_kernels.gemm.operand import Operand
-from cupyconv.raw_kernels.gemm.search import Many
+from cupyconv.raw_kernels.gemm.search import Many, soft_maximum
 
 LDMATRIX = 16.0  # of four warps, which share one port
 CONFLICT = 0.8  # extra time for a fragment that straddles two rows of a patch
@@ -59,20 +59,13 @@ def loads(
     registers: Any,
 ) -> Loads:
     """For a patch whose rows hold `columns` cells, spread over `span` elements."""
-    fmt, size = operand.format, operand.view.dtype.itemsize
     cells = chunks * rows * columns
     per_thread = np.ceil(cells / block.threads)
     depth = operand.depth(per_thread, registers)
     rounds = np.ceil(per_thread / depth)
-    channels = np.minimum(chunks * fmt.chunk, operand.channels)
-    if abs(operand.view.channel) == 1:
-        lines, volume = cells, rows * columns * np.maximum(channels * size, 32)
-    else:
-        row_bytes = np.minimum(span * size, columns * 128)
-        lines = channels * rows * (row_bytes / 128 + 0.75)
-        volume = channels * rows * np.minimum(row_bytes + 28, columns * 32)
-    instructions = fmt.stage_instructions - (2.5 * fmt.chunk if operand.vectors else 0)
-    return Loads(depth, rounds, depth * rounds * instructions, lines, volume)
+    lines, volume = operand.traffic(chunks, rows, columns, span)
+    lines = cells if abs(operand.view.channel) == 1 else lines
+    return Loads(depth, rounds, depth * rounds * operand.instructions, lines, volume)
 
 
 def step_cycles(
@@ -111,18 +104,11 @@ def seconds(
     waits = STAGE + ROUND * (staging.rounds - 1) + SPILLED_LINE * spilled
     path = mma + DELAY * instructions + stages * waits + BLOCK
     slots = mma + ISSUE / 128 * threads * instructions + LINE * stages * staging.lines
-    shared = _soft_maximum(slots, BYTE * stages * staging.bytes)
+    shared = soft_maximum(slots, BYTE * stages * staging.bytes)
     queue = np.ceil(blocks / card.multiprocessors)
     waves, rest = np.divmod(queue, resident)
-    cycles = waves * _soft_maximum(path, resident * shared) + (rest > 0) * _soft_maximum(
+    cycles = waves * soft_maximum(path, resident * shared) + (rest > 0) * soft_maximum(
         path, rest * shared
     )
     time: Many = cycles / finish.CLOCK + finish.LAUNCH_SECONDS
     return time
-
-
-def _soft_maximum(a: Many, b: Many) -> Many:
-    """Limits that nearly tie delay one another."""
-    a, b = a * a, b * b
-    result: Many = np.sqrt(np.sqrt(a * a + b * b))
-    return result

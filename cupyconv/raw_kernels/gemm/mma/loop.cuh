@@ -96,13 +96,16 @@ struct MmaLoop {
     sums.retire_if_due();
   }
 
-  // Writes the warp's sums into the block's tile.
-  template <class Tile>
-  DEVICE void spill(Tile& tile) const {
-    int row = first_row_of_warp() + lane_id() / 4, column = first_column_of_warp() + lane_id() % 4 * 2;
+  // Writes the warp's sums into the block's tile, each column at `place_of(column)`.
+  template <class Tile, class PlaceOf>
+  DEVICE void spill(Tile& tile, PlaceOf place_of) const {
 #pragma unroll
-    for (int i = 0; i < SUMS; ++i)
-      tile(row + i / (4 * COLUMN_TILES) * 16 + i % 4 / 2 * 8,
-           column + i / 4 % COLUMN_TILES * 8 + i % 2) = sums.total(i);
+    for (int j = 0; j < 2 * COLUMN_TILES; ++j) {
+      int place = place_of(first_column_of_warp() + j / 2 * 8 + lane_id() % 4 * 2 + j % 2);
+#pragma unroll
+      for (int i = 0; i < 2 * ROW_TILES; ++i)
+        tile(first_row_of_warp() + 8 * i + lane_id() / 4, place) =
+            sums.total((i / 2 * COLUMN_TILES + j / 2) * 4 + i % 2 * 2 + j % 2);
+    }
   }
 };

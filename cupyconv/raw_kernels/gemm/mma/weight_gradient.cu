@@ -65,8 +65,9 @@ KERNEL(gemm_weight_gradient, THREADS, BLOCKS_PER_SM) {
   }
 
   Epilogue& e = *reinterpret_cast<Epilogue*>(dynamic_shared());
-  loop.spill(e.tile);
   job.list_columns(p, e);
   __syncthreads();
-  job.write(p, e, y);
+  loop.spill(e.tile, [&](int column) { return e.places[column]; });
+  __syncthreads();
+  job.write(p, e, y, p.scalars);
 }

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupyconv.candidate import Candidate, Card
+from cupyconv.candidate import SCRATCH, Candidate, Card
 from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels import finish
 from cupyconv.raw_kernels.formats import Format
@@ -103,7 +103,8 @@ def _candidate(
 ) -> Candidate:
     seconds, block, tile, box, counts = cut
     tiling, fmt = Tiling(c, tile, box, x, counts.chunks), x.format
-    work = weight_gradient.WeightGradient(c, card, tiling, dy, block.rows, counts.splits)
+    route = finish.route(c.swapped(), card, counts.splits, SCRATCH)
+    work = weight_gradient.WeightGradient(route, tiling, dy, block.rows, counts.splits)
     constants = work.sum_constants(fmt.chains)
     constants |= tiling.input.constants("X", block.threads, counts.x_depth)
     constants |= work.gradient.constants("W", block.threads, counts.dy_depth)
@@ -111,4 +112,5 @@ def _candidate(
     loop = block.main_loop(
         "weight_gradient", fmt, counts.column_tiles, constants, patch_cell, work.jobs
     )
-    return work.candidate(loop, seconds)
+    method = tiling.explain("mma.sync", block.rows, counts.splits)
+    return Candidate("gemm", method, seconds, (work.launch(card, loop), *route.launches), route.scratch)

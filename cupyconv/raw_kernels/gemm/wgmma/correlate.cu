@@ -1,6 +1,7 @@
 // The correlation on wgmma. Blocks are persistent: each takes job after job, and its producers run
 // ahead across them. The copy engine brings the packed filters.
-#include "columns.cuh"
+#include "results.cuh"
+#include "scaling.cuh"
 
 struct BoxTables {
   i64 patch[PATCH_TABLE];
@@ -9,27 +10,37 @@ struct BoxTables {
 
 struct Tables {
   BoxTables boxes[TEAMS][2];  // a team's warps may be a box apart
+  Scales<1>::Notes notes[TEAMS];
 };
 
-DEVICE void copy_filters(const Ring& ring, const Unit* packed, const Steps& table, int steps) {
-  constexpr int BYTES = PACKED_STEP * sizeof(Unit);
-  // The lanes of a warp issue their copies one by one, so neighbouring steps go to different warps.
-  int step = lane_id() * TEAM_WARPS + stager_id() / 32;
-  if (step >= steps) return;
-  copy_bulk(shared_address(ring.units()) + step * BYTES, packed + i64(table.filter[step]) * PACKED_STEP, BYTES,
-            ring.full());
-  ring.offsets()[step] = shared_address(ring.units()) + table.offset[step];
+// Calls `work(index, mark)` for each job of this block.
+template <class Work>
+DEVICE void for_each_job(const Params& p, u8* mark, Work work) {
+#pragma unroll 1
+  for (int index = blockIdx.x; index < p.layout.jobs; index += p.layout.blocks, ++mark)
+    if (!REDOES || uniform(*mark)) work(index, mark);
 }
 
-DEVICE void produce(const Params& p, const X* x, const W* w, int team) {
+DEVICE void copy_filters(const Ring& ring, const Unit* packed, const Steps& table, int steps) {
+  constexpr int BYTES = STEP_TAPS * PACKED_TAP * sizeof(Unit);
+  // The lanes of a warp issue their copies one by one, so neighbouring steps go to different warps.
+  int step = lane_id() * (STAGERS / 32) + stager_id() / 32;
+  if (step >= steps) return;
+  u32 buffer = shared_address(ring.units());
+  copy_bulk(buffer + step * BYTES, packed + i64(table.filter[step]) * PACKED_TAP, BYTES, ring.full());
+  ring.offsets()[step] = buffer + table.offset[step];
+}
+
+DEVICE void produce(const Params& p, const X* x, const W* w, u8* marks, int w_exponent, int team) {
   BoxTables* boxes = tables_of_kernel<Tables>().boxes[team];
+  Scales<1> scales(tables_of_kernel<Tables>().notes[team], team, w_exponent);
   Ring ring(p.layout);
   Input input(p.tiling.input);
   int table = 0;
   u32 turn = 0;
-#pragma unroll 1
-  for (int index = blockIdx.x; index < p.layout.jobs; index += p.layout.blocks) {
+  for_each_job(p, marks, [&](int index, u8*) {
     int open = -1, box_taps = 0;
+    float factor = 1;
 #pragma unroll 1
     for (int stage = Job(p, index).first_stage(p), end = Job(p, index).end_stage(p); stage < end;
          ++stage, ring.advance()) {
@@ -41,41 +52,59 @@ DEVICE void produce(const Params& p, const X* x, const W* w, int team) {
         box_taps = job.open_box(p, box, input, boxes[table].patch, boxes[table].steps);
         sync_team(team);
       }
-      int steps = smaller(p.chunks_per_stage(), p.chunks() - chunk) * box_taps;
-      const Unit* packed = job.packed(p, w, chunk);
+      int steps = factor == 0 ? 0 : smaller(p.chunks_per_stage(), p.chunks() - chunk) * box_taps;
+      if (steps == 0) ring.wait_until_free();
+#pragma unroll 1
+      for (bool again = false; steps > 0; again = true) {
 #ifndef NO_LOAD
-      if (steps > 0) job.start(p, input, x, chunk);
+        job.start(p, input, x, chunk);
 #endif
-      ring.wait_until_free();
-      copy_filters(ring, packed, boxes[table].steps, steps);
-#ifndef NO_LOAD
-      if (steps > 0)
-        input.finish<false, false>(into_slices(ring.units() + p.layout.patch_cell, p.layout.slice_pitch));
+        ring.wait_until_free();
+        if (!again) copy_filters(ring, job.packed(p, w, chunk), boxes[table].steps, steps);
+#ifdef NO_LOAD
+        break;
 #endif
-      ring.hand_over(steps);
+        Range range = input.finish<false, false>(
+            into_slices(ring.units() + p.layout.patch_cell, p.layout.slice_pitch), scales[0]);
+        if (!SCALES || scales.judge({range}, factor) != scales.AGAIN) break;
+      }
+      ring.hand_over({factor == 0 ? 0 : steps, factor});
     }
-  }
+  });
 }
 
-DEVICE void consume(const Params& p, const Bias* bias, Y* y) {
+DEVICE void consume(const Params& p, const Bias* bias, Y* y, u8* marks) {
   Ring ring(p.layout);
   Retired retired;
-  Loop loop(p.layout, retired);
-  aim_fragments(loop, p);
-#pragma unroll 1
-  for (int index = blockIdx.x; index < p.layout.jobs; index += p.layout.blocks) {
+  WgmmaLoop<TapWalk> loop(p.layout, TapWalk(p), retired);
+  for_each_job(p, marks, [&](int index, u8* mark) {
     loop.sums.clear();
+    bool whole = true;
 #pragma unroll 1
     for (int left = Job(p, index).end_stage(p) - Job(p, index).first_stage(p); left > 0; --left)
-      loop.consume(ring, 0);
+      whole &= loop.consume(ring);
+    if (SCALES && threadIdx.x == 0) *mark = !whole;
 #ifdef NO_WRITE
-    if (loop.sums.recent[0] == 1.2345e30f)
+    whole = loop.sums.recent[0] == 1.2345e30f;
 #endif
-    if (keeps_old(p.scalars)) write_sums<true>(p, Job(p, opaque(index)), loop, bias, y);
-    else write_sums<false>(p, Job(p, opaque(index)), loop, bias, y);
-  }
+    if (!whole) return;
+    Job job(p, opaque(index));
+    if (keeps_old(p.scalars)) write_sums<true>(p, job, loop.sums, bias, y);
+    else write_sums<false>(p, job, loop.sums, bias, y);
+  });
 }
 
-KERNEL(wgmma_correlate, ALL_THREADS, BLOCKS_PER_SM) {
-  take_roles([&](int team) { produce(p, x, w, team); }, [&] { consume(p, bias, y); });
+// `w_range` is that of all the filters, by which pack.cu has scaled them.
+#define MORE_ARRAYS const Range *w_range, u8 *all_marks,
+KERNEL_WITH(wgmma_correlate, MORE_ARRAYS, ALL_THREADS, 1) {
+  u8* marks = marks_of_block(all_marks, p.layout);
+  int jobs = (p.layout.jobs - blockIdx.x + p.layout.blocks - 1) / p.layout.blocks;
+  if (REDOES && !has_marks(marks, jobs)) return;
+  Range filters = SCALES ? w_range->of_warp() : Range{};
+  if (!filters.fits(filters.exponent(0))) {
+    for (int i = threadIdx.x; i < jobs; i += ALL_THREADS) marks[i] = true;
+    return;
+  }
+  take_roles([&](int team) { produce(p, x, w, marks, filters.exponent(0), team); },
+             [&] { consume(p, bias, y, marks); });
 }

@@ -8,20 +8,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupyconv.candidate import Candidate, Card
-from cupyconv.lowering import Correlation
+from cupyconv.candidate import NOTHING, SCRATCH, Candidate, Card, Launch
+from cupyconv.lowering import Correlation, held
 from cupyconv.raw_kernels import finish
-from cupyconv.raw_kernels.formats import Format
-from cupyconv.raw_kernels.gemm import correlate, operand
+from cupyconv.raw_kernels.formats import HALVES, SPLIT, Format
+from cupyconv.raw_kernels.gemm import correlate, operand, pack
 from cupyconv.raw_kernels.gemm.operand import Operand
-from cupyconv.raw_kernels.gemm.search import Capacity, Cut, Cuts, Many, stack_axis
+from cupyconv.raw_kernels.gemm.search import Capacity, Cut, Cuts, Many, stacks_up
 from cupyconv.raw_kernels.gemm.tiling import Tiling, lattices
 from cupyconv.raw_kernels.gemm.wgmma import cost
-from cupyconv.raw_kernels.gemm.wgmma.block import CHAINS, PATCH_TABLE, WIDTHS, Block, fit
+from cupyconv.raw_kernels.gemm.wgmma.block import (
+    PATCH_TABLE,
+    Block,
+    RowsLayout,
+    likely_widths,
+    ring_start,
+    share_registers,
+)
 from cupyconv.raw_kernels.parameters import ceil_div
 
 STEP_TABLE = 128
-SLIDING = True
+LOOP_REGISTERS = 28  # a consumer's addresses and counters
+MOST_STEP_TAPS = 8  # along the last axis, for its phases to be merged
+MOST_NOTES = 8192  # every block that packs TwoHalves reads them all
+# Each link of a chain truncates the sum. Where the type allows more, code size is the limit.
+LONGEST_SHORT_CHAIN, LONGEST_CHAIN = 10, 27
 
 
 class Counts(NamedTuple):
@@ -33,91 +44,169 @@ class Counts(NamedTuple):
 
 
 def candidates(c: Correlation, card: Card, fmt: Format, count: int) -> list[Candidate]:
-    merged = correlate.merge_phases(c)
-    x = operand.input_of(merged, fmt, may_pair=True)
-    cuts = Cuts(merged, {b: (Capacity(b.columns, stack=b.tiles),) for b in _blocks(card, fmt, merged.filters)})
-    cuts.prune((_room(x, cuts) >= 1) & correlate.are_countable(merged, fmt, cuts))
-    best = cuts.cheapest(*_estimate(merged, card, x, cuts), count)
-    return [_candidate(c, merged, card, x, cut) for cut in best]
+    if fmt == HALVES and pack.packed_bytes(c, SPLIT, 16) > MOST_NOTES * pack.THREADS * SPLIT.cell_bytes:
+        return []
+    merged = correlate.merge_phases(c, MOST_STEP_TAPS)
+    x, phases = operand.input_of(merged, fmt, may_pair=True), merged.filters // c.filters
+    blocks = _blocks(fmt, c.filters, phases)
+    cuts = Cuts(merged, {block: (Capacity(block.columns, stack=block.tiles),) for block in blocks})
+    whole_steps = cuts.box_width >= (phases > 1) * merged.axes[2].taps
+    feasible = (_room(c, merged, card, x, cuts) >= 1) & correlate.are_countable(merged, fmt, cuts)
+    cuts.prune(feasible & whole_steps)
+    best = cuts.cheapest(*_estimate(c, merged, card, x, cuts), count)
+    return [_candidate(c, card, x, cut) for cut in best]
 
 
-def block_for(card, fmt, rows, tiles, consumers, teams, team_warps, **more):
-    tables = 2 * teams * 8 * (PATCH_TABLE + STEP_TABLE)
-    return fit(card, fmt, rows, tiles, consumers, teams, team_warps, tables, STEP_TABLE, **more)
+def _block(fmt: Format, rows: int, tiles: int, consumers: int, teams: int) -> Block | None:
+    at_once = max(128 // (fmt.short_sets * rows), 1) if fmt.short_chains else tiles
+    batch = 1 if fmt == HALVES else 4 if rows <= 32 else 3 if fmt.short_chains and at_once == 1 else 2
+    sums = (tiles + fmt.short_sets * min(at_once, tiles)) * rows // 2
+    need = sums + 8 * batch * max(fmt.short_sets, 1) + LOOP_REGISTERS
+    registers = share_registers(consumers, teams, need)
+    start = ring_start(STEP_TABLE, 2 * teams * 8 * (PATCH_TABLE + STEP_TABLE))
+    return registers and Block(rows, tiles, consumers, teams, *registers, at_once, batch, start)
 
 
 @functools.lru_cache(maxsize=256)
-def _blocks(card: Card, fmt: Format, filters: int) -> tuple[Block, ...]:
-    padded = {rows: ceil_div(filters, rows) * (rows + 16) for rows in WIDTHS}
-    widths = sorted(WIDTHS, key=padded.__getitem__)[:2]
-    found = [
-        block_for(card, fmt, rows, tiles, 2, teams, 4)
-        for rows in widths
-        for tiles in (1, 2, 3, 4, 6, 8)
-        for teams in (1, 2)
-    ]
-    return tuple(filter(None, found))
+def _blocks(fmt: Format, filters: int, phases: int) -> tuple[Block, ...]:
+    """Blocks with as many sums as fit, with half as many, and in between with three consumers."""
+    sums = 64 if fmt.short_chains else 128  # of a thread
+    found = []
+    for width in likely_widths(filters, (80 if fmt == HALVES else 128) // phases):
+        rows = width * phases
+        most = max(min(2 * sums // rows, 8), 1)
+        half = max(most // 2, 1)
+        shapes = (most, 2, 1), (most, 2, 2), (half, 2, 2), (half, 3, 1), (most * 3 // 2, 2, 1)
+        found += [_block(fmt, rows, *shape) for shape in shapes if shape[0] <= 8]
+    return tuple(dict.fromkeys(filter(None, found)))
 
 
-def _room(x: Operand, cuts: Cuts[Block]) -> Many:
+def _filter_cells(c: Correlation, merged: Correlation, cuts: Cuts[Block]) -> Many:
+    """For one chunk of a stage. Merged phases have only the taps of c."""
+    cells: Many = cuts.taps * cuts.block.rows * (c.taps * c.filters / (merged.taps * merged.filters))
+    return cells
+
+
+def _room(c: Correlation, merged: Correlation, card: Card, x: Operand, cuts: Cuts[Block]) -> Many:
     """How many chunks a stage could hold."""
-    block = cuts.block
-    cells = cuts.taps * block.rows + cuts.cells + x.most_padding
-    room = np.minimum(block.buffer_cells(x.format) / cells, STEP_TABLE / cuts.taps)
+    cells = _filter_cells(c, merged, cuts) + cuts.cells + x.most_padding
+    room = np.minimum(cuts.block.buffer_cells(card, x.format.planes) / cells, STEP_TABLE / cuts.taps)
     chunks: Many = np.floor(np.minimum(room, x.chunks_in_table(PATCH_TABLE - cuts.columns, cuts.rows)))
     return chunks
 
 
-def _estimate(c: Correlation, card: Card, x: Operand, cuts: Cuts[Block]) -> tuple[Many, Counts]:
-    block, fmt = cuts.block, x.format
+def _estimate(
+    c: Correlation, merged: Correlation, card: Card, x: Operand, cuts: Cuts[Block]
+) -> tuple[Many, Counts]:
+    block, fmt, phases = cuts.block, x.format, merged.filters // c.filters
     all_chunks = ceil_div(c.channels, fmt.chunk)
-    parts = np.ceil(all_chunks / _room(x, cuts))
+    parts = np.ceil(all_chunks / _room(c, merged, card, x, cuts))
     chunks = np.ceil(all_chunks / parts)
 
-    jobs, all_stages = correlate.unsplit_jobs(c, fmt, cuts), cuts.boxes * parts
-    places = card.multiprocessors * block.resident
-    filling = np.maximum(np.floor(places / jobs), 1)
-    affordable = correlate.affordable_splits(c, fmt, block.rows)
-    stages = np.ceil(all_stages / np.minimum(filling, affordable))
-    splits = np.ceil(all_stages / stages)
+    jobs, all_stages = correlate.unsplit_jobs(merged, fmt, cuts), cuts.boxes * parts
+    packed = pack.packed_bytes(c, fmt, block.rows / phases)
+    # The two formats would not split a sum at the same channels.
+    filling = (fmt != HALVES) * card.multiprocessors / jobs
+    stages, splits = correlate.share_stages(c, all_stages, filling, packed)
 
-    steps = all_chunks * c.taps / math.prod(axis.up for axis in c.axes) / all_stages  # on average
-    loads = cost.loads(x, block, chunks, cuts.rows, cuts.columns, cuts.row_span)
-    filter_bytes = steps * block.rows * fmt.cell_bytes
-    loads = loads._replace(bytes=loads.bytes + filter_bytes, port=loads.port + filter_bytes / 128)
-    height = lattices(c)[1].outputs
-    stacked = (block.tiles > 1) & (2 * np.ceil(height / block.tiles) * block.tiles <= 3 * height)
-    slide = np.where(stacked & SLIDING, cuts.slide, 1)
-    products = cost.products(block, fmt, block.tiles, steps, cuts.width, 8, slide)
-    writing = cost.writing(block, c, cuts.width)
-    seconds = cost.seconds(block, np.ceil(jobs * splits / places), stages, products, loads, writing)
-    return seconds + correlate.other_seconds(c, fmt, block.rows, splits), Counts(chunks, splits, slide)
+    # On average, since phases and the last box may have fewer taps.
+    steps = all_chunks * merged.taps / math.prod(axis.up for axis in merged.axes) / all_stages
+    filter_cells = _filter_cells(c, merged, cuts) * (steps / cuts.taps)
+    slide = np.where((block.tiles > 1) & stacks_up(lattices(merged)[1].outputs, block.tiles), cuts.slide, 1)
+    together = np.minimum(block.at_once, block.tiles)
+    fragments = steps * block.tiles * (together + slide - 1) / (together * slide)
+    last = merged.axes[2]
+    work = cost.Work(
+        jobs * splits,
+        stages,
+        cost.products(block, fmt, filter_cells * block.tiles, fragments, steps, cuts.width, 8),
+        cost.loads(x, block, chunks, cuts.rows, cuts.columns, cuts.row_span),
+        filter_cells * fmt.cell_bytes,
+        cuts.positions * block.rows,
+        cost.written_sectors(c, cuts.positions * block.rows, cuts.width * phases, last.up),
+    )
+    seconds = cost.seconds(block, card, fmt, work) + correlate.other_seconds(c, packed, splits)
+    if fmt == HALVES:
+        seconds += pack.seconds(2 * packed)
+    return seconds, Counts(chunks, splits, slide)
 
 
-def _candidate(
-    c: Correlation, merged: Correlation, card: Card, x: Operand, cut: Cut[Block, Counts]
-) -> Candidate:
-    seconds, block, tile, box, counts = cut
-    tiling = Tiling(merged, tile, box, x, counts.chunks)
-    work = correlate.Correlate(c, card, tiling, block.rows, counts.splits)
-    axis = stack_axis(tiling.lattices[1].outputs, block.tiles)
-    stack_pitch = tile[3] if axis == 2 else tile[3] // block.tiles
-    row_group, width = 2, 2
-    if work.rows_fastest:
-        row_group = 4 if block.rows % 32 else 8
-        width = min(row_group // work.phases, work.widest)
-    paired = work.rows_fastest or work.phases > 1 or stack_pitch % 2 == 0
-    chains = tuple([n for n in (10, *CHAINS) if n % counts.slide == 0])
-    constants = {
-        **work.sum_constants(chains),
-        **block.stager_constants("X", tiling.input),
-        "STEP_TABLE": STEP_TABLE,
-        "STACK_AXIS": axis,
-        "SLIDE": counts.slide,
-        "ROW_GROUP": row_group,
-        "WRITE_WIDTH": width if paired and work.writes_vectors(width) else 1,
-    }
-    jobs = work.jobs, min(work.jobs, card.multiprocessors * block.resident)
-    filter_units = work.steps * block.rows * 2 * x.format.planes
-    loop = block.main_loop("correlate", constants, jobs, tiling.input, (filter_units, 0, 0, 0), 0, stack_pitch)
-    return work.candidate(loop, seconds, row_group)
+def _candidate(c: Correlation, card: Card, x: Operand, cut: Cut[Block, Counts]) -> Candidate:
+    block, splits = cut.block, cut.counts.splits
+    if x.format != HALVES:
+        route = finish.route(c, card, splits, SCRATCH + 1)
+        main = _Main(route, card, x, cut, SCRATCH)
+        launches, scratch = [main.packed.launch(card), main.launch()], [main.packed.bytes]
+    else:
+        ranges, marks = SCRATCH + 2, SCRATCH + 3
+        route = finish.route(c, card, splits, SCRATCH + 4)
+        main = _Main(route, card, x, cut, SCRATCH)
+        # The same tile and as many chunks, which have half the channels in the same bytes.
+        spare = _block(SPLIT, *block[:3], 1)
+        assert spare is not None
+        x = x._replace(format=SPLIT)
+        redo = _Main(route, card, x, cut._replace(block=spare), SCRATCH + 1)
+        launches = [
+            redo.packed.launch(card, ranges),
+            main.packed.launch(card, ranges, redo.packed.blocks),
+            main.launch(ranges, marks),
+            redo.launch(NOTHING, marks, redoes=True),
+        ]
+        scratch = [main.packed.bytes, redo.packed.bytes, 8 * (1 + redo.packed.blocks), main.marks]
+    method = main.tiling.explain("wgmma", block.rows, splits)
+    return Candidate(
+        "gemm", method, cut.seconds, (*launches, *route.launches), (*scratch, *route.scratch)
+    )
+
+
+class _Main:
+    """The launch of correlate.cu in one format, and the filters that it needs."""
+
+    def __init__(
+        self, route: finish.Route, card: Card, x: Operand, cut: Cut[Block, Counts], array: int
+    ) -> None:
+        self._card, self._cut, c = card, cut, route.correlation
+        merged, block = correlate.merge_phases(c, MOST_STEP_TAPS), cut.block
+        self.tiling = Tiling(merged, cut.tile, cut.box, x, cut.counts.chunks)
+        self._work = work = correlate.Correlate(route, merged, self.tiling, block.rows, cut.counts.splits)
+        width = block.rows // work.phases
+        row_group = 2 if not work.rows_fastest else 4 if width % 32 else 8
+        self.packed = pack.Packed(c, x.format, width, array, row_group)
+        self._blocks = min(work.jobs, card.multiprocessors)
+        self.marks = self._blocks * ceil_div(work.jobs, self._blocks)
+
+    def launch(self, ranges: int = NOTHING, marks: int = NOTHING, redoes: bool = False) -> Launch:
+        (_, block, tile, box, counts), work, packed = self._cut, self._work, self.packed
+        fmt, last = packed.format, packed.c.axes[2]
+        stands = stacks_up(self.tiling.lattices[1].outputs, block.tiles)
+        stack_pitch = tile[3] if stands else tile[3] // block.tiles
+        if work.rows_fastest:
+            widths = [min(packed.row_group, work.widest)]
+        else:
+            widths = [2 * work.phases] * (stack_pitch % 2 == 0) + [work.phases]
+        widths = [n for n in widths if n <= work.widest and work.writes_vectors(n)]
+
+        step_taps = last.taps if work.phases > 1 else 1
+        steps = counts.chunks * self.tiling.taps // (box[2].size if work.phases > 1 else 1)
+        terms = ceil_div(step_taps, work.phases)
+        longest = (LONGEST_SHORT_CHAIN if fmt.short_chains else LONGEST_CHAIN) // terms
+        chains = tuple(range(max(longest, counts.slide) // counts.slide * counts.slide, 0, -counts.slide))
+        constants = {
+            **work.sum_constants(chains, steps, terms),
+            **block.stager_constants("X", self.tiling.input),
+            "STEP_TABLE": STEP_TABLE,
+            "STEP_TAPS": step_taps,
+            "FIRST_PHASE": last.before % 2 if work.phases > 1 else 1,
+            "STACK_AXIS": 2 if stands else 3,
+            "SLIDE": counts.slide,
+            "ROW_GROUP": packed.row_group,
+            "WRITE_WIDTH": max(widths, default=1),
+            "REDOES": redoes,
+        }
+        filters = RowsLayout(steps * step_taps * packed.rows * 2 * fmt.planes)
+        jobs = work.jobs, self._blocks, self.marks // self._blocks
+        loop = block.main_loop(
+            self._card, "correlate", constants, jobs, self.tiling.input, filters, stack_pitch
+        )
+        others = (held(array, packed.c.dtype) for array in (ranges, marks))
+        return work.launch(self._card, loop, packed, *others)

@@ -1,4 +1,10 @@
-"""Estimates the time of the wgmma kernels, for many cuts at once."""
+"""Estimates the time of the wgmma kernels, for many cuts at once.
+
+Consumers and producers run side by side, so a block takes about as long as the slower of them.
+Consumers wait for the tensor cores or for shared memory's one port, and then write. Producers wait
+for their own loads and instructions, for room in L1, or for L2. The constants are cycles, fitted to
+timings on an H100.
+"""
 
 from __future__ import annotations
 
@@ -6,54 +12,103 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cupyconv.candidate import Card
 from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels import finish
-from cupyconv.raw_kernels.formats import Format
+from cupyconv.raw_kernels.formats import HALVES, Format
 from cupyconv.raw_kernels.gemm.operand import Operand
-from cupyconv.raw_kernels.gemm.search import Many
-from cupyconv.raw_kernels.gemm.wgmma.block import STAGER_REGISTERS, Block
+from cupyconv.raw_kernels.gemm.search import Many, soft_maximum
+from cupyconv.raw_kernels.gemm.wgmma.block import STAGERS, Block
+
+TENSOR = 0.55  # one row of a 64-column product, which the port feeds in half that time
+FRAGMENT = 18.0  # ldmatrix, for four warps
+CONFLICT = 8.0  # more for one that straddles two rows of a patch
+FLUSH = 0.2  # for each sum and step, adding up short chains
+PORT_LINE = 1.0  # a line of L1 that loads touch
+SECTOR = 1.5  # of the result
+SUM = 0.05
+HANDOVER = 150.0  # of a stage
+JOB = 800.0
+ROUND = 800.0  # waiting for loads
+INSTRUCTION = 2.5  # a team has one warp on each scheduler
+TABLES = 600.0
+MISS = 3.0  # shared memory leaves L1 room for few lines in flight
+BYTE = 0.035  # from L2, with all multiprocessors loading
+START = 4000.0
+
+
+class Products(NamedTuple):
+    """Of one stage, for all consumers."""
+
+    rows: Many
+    fragments: Many
+    straddling: Many  # fragments
+    flushes: Many
+
+
+def products(
+    block: Block, fmt: Format, rows: Many, fragments: Many, steps: Many, width: Many, run: int
+) -> Products:
+    """From a consumer's `rows` of products and its `fragments`, each of which gathers `run` cells."""
+    fragments = fragments * (block.consumers * fmt.planes)
+    straddling = (width % run != 0) * np.minimum(run / width, 1) * fragments
+    flushes = fmt.short_sets * np.ceil(steps / 9) * block.tiles * block.rows
+    return Products(rows * (block.consumers * (3 if fmt == HALVES else fmt.planes)), fragments, straddling, flushes)
 
 
 class Loads(NamedTuple):
-    path: Many
-    port: Many
+    """What staging one patch takes."""
+
+    rounds: Many
+    instructions: Many
+    lines: Many
     bytes: Many
+    stored_bytes: Many
 
 
 def loads(operand: Operand, block: Block, chunks: Any, rows: Many, columns: Many, span: Many) -> Loads:
-    fmt, size = operand.format, operand.view.dtype.itemsize
-    per_thread = np.ceil(chunks * rows * (columns / 2 + 1 if operand.pairs else columns) / block.stagers)
-    depth = operand.depth(per_thread, block.producer_registers - STAGER_REGISTERS)
+    """For a patch whose rows hold `columns` cells, spread over `span` elements."""
+    fmt = operand.format
+    per_thread = np.ceil(chunks * rows * (columns / 2 + 0.5 if operand.pairs else columns) / STAGERS)
+    depth = operand.depth(per_thread, block.load_registers(fmt))
     rounds = np.ceil(per_thread / depth)
-    channels = np.minimum(chunks * fmt.chunk, operand.channels)
-    if abs(operand.view.channel) == 1:
-        volume = rows * columns * np.maximum(channels * size, 32)
-        lines = rows * columns * np.ceil(channels * size / 128) * 2
-    else:
-        row_bytes = np.minimum(span * size, columns * 128)
-        lines = channels * rows * (row_bytes / 128 + 0.75)
-        volume = channels * rows * np.minimum(row_bytes + 28, columns * 32)
-    instructions = fmt.stage_instructions - (2.5 * fmt.chunk if operand.vectors else 0)
-    path = np.maximum(rounds * (900 + 2.5 * depth * instructions), 4 * lines * block.teams * (abs(operand.view.channel) != 1))
-    return Loads(path, lines + volume / 128 + chunks * rows * columns * fmt.cell_bytes / 128, volume)
+    instructions = rounds * depth * operand.instructions
+    lines, volume = operand.traffic(chunks, rows, columns, span)
+    return Loads(rounds, instructions, lines, volume, chunks * rows * columns * fmt.cell_bytes)
 
 
-def products(block: Block, fmt: Format, tiles: Many, steps: Many, width: Many, run: int, slide: Any = 1) -> tuple[Many, Many]:
-    count = steps * tiles * block.consumers * fmt.planes
-    together = np.minimum(block.at_once, tiles) if fmt.short_chains else tiles
-    straddling = (width % run != 0) * np.minimum(run / width, 1)
-    rows = block.rows * (1.5 if fmt.planes * fmt.step == 32 else 1)
-    return count * rows / 2 + 150, count * (rows / 4 + 16 * (together + slide - 1) / (together * slide) * (1 + 0.8 * straddling))
+def written_sectors(c: Correlation, sums: Many, width: Many, spacing: int) -> Many:
+    """For a correlation's tile, whose rows are `width` outputs that lie `spacing` apart."""
+    size = c.y.dtype.itemsize
+    if c.filters_are_fastest:
+        return sums * (size / 32)
+    aligned = (width * size % 32 == 0) & (c.axes[2].outputs * size % 32 == 0)
+    sectors: Many = sums * (np.minimum(size * spacing, 32) / 32 + ~aligned / np.minimum(width, 16))
+    return sectors
 
 
-def writing(block: Block, c: Correlation, width: Many) -> Many:
-    return 600 + 12 * block.tiles * block.rows / 2 * (1 + 8 / width)
+class Work(NamedTuple):
+    jobs: Many
+    stages: Many  # of a job
+    products: Products  # of a stage, as are the next two
+    loads: Loads
+    copied_bytes: Many
+    sums: Many  # that a job writes
+    sectors: Many
 
 
-def seconds(block: Block, waves: Many, stages: Many, products: tuple[Many, Many], loads: Loads, writing: Many) -> Many:
-    tensor, port = products
-    consumers = stages * np.maximum(tensor, port + loads.port) * block.resident + writing
-    path = loads.path + 600
-    producers = stages * np.maximum(path / block.teams, 0.04 * loads.bytes * block.resident)
-    cycles = waves * (consumers**4 + producers**4) ** 0.25 + path
-    return cycles / finish.CLOCK + finish.LAUNCH_SECONDS
+def seconds(block: Block, card: Card, fmt: Format, work: Work) -> Many:
+    jobs, stages, products, loads, copied, sums, sectors = work
+    port = products.rows / 4 + FRAGMENT * products.fragments + CONFLICT * products.straddling
+    port += (loads.stored_bytes + copied) / 128 + PORT_LINE * loads.lines
+    multiplying = soft_maximum(TENSOR * products.rows, port) + FLUSH * products.flushes + HANDOVER
+    consumers = stages * multiplying + SECTOR * sectors + SUM * sums + JOB
+
+    path = ROUND * loads.rounds + INSTRUCTION * loads.instructions + TABLES
+    memory = MISS * loads.lines + BYTE * (loads.bytes + copied)
+    producers = stages * soft_maximum(path / block.teams, memory)
+
+    cycles = np.ceil(jobs / card.multiprocessors) * soft_maximum(consumers, producers) + path + START
+    launches = 2 if fmt == HALVES else 1
+    time: Many = cycles / finish.CLOCK + launches * finish.LAUNCH_SECONDS
+    return time

@@ -2,112 +2,93 @@
 //
 // wgmma takes one operand from registers. That is the patch, which ldmatrix gathers, so a tile may
 // have any shape and a tap is a change of address. So the block's columns are the instruction's
-// rows, sixteen for each warp, and the block's ROWS are its columns, read from shared memory.
+// rows, in *fragments* of sixteen for each warp, and the block's ROWS are its columns.
+//
+// A `Walk` says which fragments to gather and what each is multiplied with. Shared memory is the
+// limit unless there are many rows, so a walk may *slide*: one fragment then serves SLIDE taps.
+//   N, TRANSPOSED   the rows of one product; whether the sum runs over cells
+//   GRAIN           the steps that are always taken together
+//   begin(ring)     starts a stage
+//   next<LENGTH>()  the next LENGTH grains, as a chain. For COUNT tiles from `first` on, that has
+//                   fragments<COUNT>(), address<COUNT>(first, k) and products<COUNT>(k, multiply)
 #pragma once
 #include "../sums.cuh"
+#include "../window.cuh"
 #include "ring.cuh"
 
-// TRANSPOSED: the sum runs over cells, not over the channels within a cell.
-// Step s moves the patch's fragments to the offset of its slide, which are OFFSET_STEP apart.
-// Shared memory is the limit unless there are many rows. So SLIDE neighbouring steps may be a
-// *slide*: each moves the fragments on by one, which are then gathered once for all of those steps.
-template <bool TRANSPOSED, int OFFSET_STEP>
+constexpr int TILES = COLUMN_TILES / 2, TILE_SUMS = ROWS / 2;  // a warp's, and a lane's in each
+
+template <class Walk>
 class WgmmaLoop {
  public:
-  static constexpr int TILES = COLUMN_TILES / 2, TILE_SUMS = ROWS / 2;
-
-  int gathered[TILES + SLIDE - 1];  // this lane's ldmatrix addresses, in bytes from the offsets
   Sums sums;
 
-  DEVICE WgmmaLoop(const Layout& layout, Retired& retired) : sums(retired), layout(layout) {}
+  DEVICE WgmmaLoop(const Layout& layout, const Walk& walk, Retired& retired)
+      : sums(retired), layout(layout), walk(walk) {}
 
-  // Multiplies the ring's next stage. This lane's offsets begin at `first_offset`.
-  DEVICE void consume(Ring& ring, int first_offset) {
-    int steps = u32(ring.wait_until_full()) / SLIDE;
+  // Multiplies the ring's next stage. Returns false if the producers gave up on it.
+  DEVICE bool consume(Ring& ring) {
+    constexpr int LENGTH = CHAIN / Walk::GRAIN;
+    Stage stage = ring.wait_until_full();
+    int grains = u32(stage.steps) / Walk::GRAIN;
 #ifdef NO_MMA
-    steps = 0;
+    grains = 0;
 #endif
-    Place place = {ring.offsets() + first_offset, shared_address(ring.units()) / 16};
+    walk.begin(ring);
 #pragma unroll 1
-    for (; steps >= SLIDES; steps -= SLIDES) chain<SLIDES>(place);
-    if (TAIL) {
+    for (; grains >= LENGTH; grains -= LENGTH) take<LENGTH>(stage.factor);
+    if constexpr (TAIL) {
 #pragma unroll 1
-      for (; SLIDES > 4 && steps >= 4; steps -= 4) chain<4>(place);
-      if (SLIDES > 2 && steps & 2) chain<2>(place);
-      if (SLIDES > 1 && steps & 1) chain<1>(place);
+      for (; LENGTH > 4 && grains >= 4; grains -= 4) take<4>(stage.factor);
+      if (LENGTH > 2 && grains & 2) take<2>(stage.factor);
+      if (LENGTH > 1 && grains & 1) take<1>(stage.factor);
     }
     ring.give_back();
     ring.advance();
     sums.retire_if_due();
-  }
-
-  // Writes the warp's sums into the block's tile.
-  template <class Tile>
-  DEVICE void spill(Tile& tile) const {
-    int row = lane_id() % 4 * 2, column = first_column_of_warp() + lane_id() / 4;
-#pragma unroll
-    for (int i = 0; i < SUMS; ++i)
-      tile(row + i % TILE_SUMS / 4 * 8 + i % 2, column + i / TILE_SUMS * 16 + i % 4 / 2 * 8) = sums.total(i);
+    return !SCALES || stage.factor != 0;
   }
 
  private:
-  static constexpr int SLIDES = CHAIN / SLIDE;  // in a chain
-
-  struct Place {
-    const int* offsets;
-    u32 unit;  // of the rows' operand
-  };
-
   const Layout& layout;
+  Walk walk;
 
-  // The weight gradient's layout follows its tile, and that of packed filters is fixed.
-  DEVICE u32 depth_pitch() const { return TRANSPOSED ? u32(layout.depth_pitch) : ROWS; }
-  DEVICE u32 octet_pitch() const { return TRANSPOSED ? u32(layout.octet_pitch) : 8; }
-  DEVICE u32 plane_pitch() const { return TRANSPOSED ? u32(layout.plane_pitch) : 2 * ROWS; }
-  DEVICE u32 step_pitch() const { return TRANSPOSED ? 2 * depth_pitch() : SLICES * ROWS; }
-
-  DEVICE u64 descriptor(u32 unit) const {
-    return u64(octet_pitch()) << 32 | (unit + (depth_pitch() << 16));
-  }
-
-  // Takes LENGTH slides on COUNT tiles, gathering PLANES planes from FIRST_PLANE on. It issues
-  // `products(tile, fragments, unit, is_first)`. While a batch runs, the next one is gathered.
-  template <int LENGTH, int COUNT, int FIRST_PLANE, int PLANES, class Products>
-  DEVICE void issue(const int* tiles, const int (&offsets)[LENGTH], u32 unit, Products products) const {
-    constexpr int SPAN = COUNT + SLIDE - 1;  // the fragments of a slide
-    int plane_bytes = 2 * sizeof(Unit) * int(layout.slice_pitch);
+  // Gathers PLANES planes from FIRST_PLANE on, and issues `multiply(fragments, sum, unit, is_first)`.
+  // While a batch runs, the next one is gathered.
+  // It recurses, because the compiler declines to unroll so long a loop.
+  template <int COUNT, int FIRST_PLANE, int PLANES, int FIRST = 0, class Chain, class Multiply>
+  DEVICE void issue(const Chain& chain, int first_tile, Multiply multiply) const {
+    constexpr int SIZE = smaller(BATCH_SIZE, Chain::template fragments<COUNT>() - FIRST);
+    if constexpr (SIZE > 0) {
+      int plane_bytes = 2 * sizeof(Unit) * int(layout.slice_pitch);
+      u32 a[SIZE][PLANES][4];
 #pragma unroll
-    for (int first = 0; first < LENGTH * SPAN; first += BATCH_SIZE) {
-      u32 a[BATCH_SIZE][PLANES][4];
-#pragma unroll
-      for (int k = first; k < smaller(first + BATCH_SIZE, LENGTH * SPAN); ++k)
-#pragma unroll
-        for (int plane = 0; plane < PLANES; ++plane)
-          load_matrices<4, TRANSPOSED>(a[k - first][plane], tiles[k % SPAN] + offsets[k / SPAN] + (FIRST_PLANE + plane) * plane_bytes);
+      for (int i = 0; i < SIZE * PLANES; ++i)
+        load_matrices<4, Walk::TRANSPOSED>(a[i / PLANES][i % PLANES],
+            chain.template address<COUNT>(first_tile, FIRST + i / PLANES) + (FIRST_PLANE + i % PLANES) * plane_bytes);
       open_products();
 #pragma unroll
-      for (int k = first; k < smaller(first + BATCH_SIZE, LENGTH * SPAN); ++k)
-#pragma unroll
-        for (int j = SLIDE - 1; j >= 0; --j) {
-          int tile = k % SPAN - j, step = k / SPAN * SLIDE + j;
-          if (0 <= tile && tile < COUNT) products(tile, a[k - first], unit + step * step_pitch(), step == 0);
-        }
+      for (int i = 0; i < SIZE; ++i)
+        chain.template products<COUNT>(
+            FIRST + i, [&](int sum, u32 unit, bool is_first) { multiply(a[i], sum, unit, is_first); });
       close_products();
       wait_for_products<1>();
+      issue<COUNT, FIRST_PLANE, PLANES, FIRST + SIZE>(chain, first_tile, multiply);
     }
   }
 
   template <class T>
-  DEVICE void multiply(Sum* into, int tile, u32* fragment, u32 unit, int plane, bool adds) const {
-    constexpr bool ALONG_ROWS = TRANSPOSED && sizeof(T) == 2 && Format::CHANNELS == 16;
-    wgmma<T, ROWS, ALONG_ROWS>(into + tile * TILE_SUMS, fragment, descriptor(unit + plane * plane_pitch()), adds);
+  DEVICE void product(Sum* into, u32* fragment, u32 unit, int plane, bool adds) const {
+    Pitches pitch = walk.pitches();
+    u64 descriptor = u64(pitch.octet) << 32 | (unit + plane * pitch.plane + (pitch.depth << 16));
+    wgmma<T, Walk::N, Walk::TRANSPOSED && Format::CHANNELS == 16>(into, fragment, descriptor, adds);
   }
 
   // The products of one plane with the same plane.
-  template <class T, int COUNT, int PLANE, int LENGTH>
-  DEVICE void issue_plane(Sum* into, const int* tiles, const int (&offsets)[LENGTH], u32 unit, bool adds) const {
-    issue<LENGTH, COUNT, PLANE, 1>(tiles, offsets, unit, [&](int tile, auto& a, u32 at, bool first) {
-      multiply<T>(into, tile, a[0], at, PLANE, adds || !first);
+  template <class T, int COUNT, int PLANE, class Chain>
+  DEVICE void issue_plane(const Chain& chain, int first_tile, Sum* into, bool adds) const {
+    issue<COUNT, PLANE, 1>(chain, first_tile, [&](auto& a, int sum, u32 unit, bool is_first) {
+      product<T>(into + sum, a[0], unit, PLANE, adds || !is_first);
     });
   }
 
@@ -118,48 +99,45 @@ class WgmmaLoop {
     for (int i = 0; i < COUNT * TILE_SUMS; ++i) pin(into[i]);
   }
 
-  // Short chains take a few tiles at a time, which leaves room for a second set of sums. The small
-  // products come first, so that they are not cut short by the large ones.
-  template <int COUNT, int LENGTH>
-  DEVICE void short_chain(int first, const int (&offsets)[LENGTH], u32 unit) {
-    Sum fresh[COUNT * TILE_SUMS];
-    Sum* total = sums.recent + first * TILE_SUMS;
-    if constexpr (same<Format, TwoHalves>) {
-      Sum small[COUNT * TILE_SUMS];
-      issue<LENGTH, COUNT, 0, 2>(gathered + first, offsets, unit, [&](int tile, auto& a, u32 at, bool first) {
-        multiply<Half>(small, tile, a[1], at, 0, !first);
-        multiply<Half>(fresh, tile, a[0], at, 0, !first);
-        multiply<Half>(small, tile, a[0], at, 1, true);
+  // Short chains take a few tiles at a time, which leaves room for their own sums. Small products
+  // come first or are kept apart, so that large ones do not cut them short.
+  template <int COUNT, class Chain>
+  DEVICE void short_chain(Chain chain, int first_tile, float factor) {
+    // Or the compiler would keep all descriptors from one call to the next, and run out of room.
+    chain.unit += first_tile * layout.zero;
+    Sum fresh[COUNT * TILE_SUMS], small[COUNT * TILE_SUMS];
+    if constexpr (SCALES) {
+      issue<COUNT, 0, 2>(chain, first_tile, [&](auto& a, int sum, u32 unit, bool is_first) {
+        product<Half>(small + sum, a[1], unit, 0, !is_first);
+        product<Half>(fresh + sum, a[0], unit, 0, !is_first);
+        product<Half>(small + sum, a[0], unit, 1, true);
       });
-      settle<COUNT>(fresh), settle<COUNT>(small);
-#pragma unroll
-      for (int i = 0; i < COUNT * TILE_SUMS; ++i)
-        total[i] += (fresh[i] + small[i] * (1 / TwoHalves::LOW_SCALE)), pin(total[i]);
+      settle<COUNT>(small);
     } else {
-      issue_plane<Bfloat, COUNT, 1>(fresh, gathered + first, offsets, unit, false);
-      issue_plane<float, COUNT, 0>(fresh, gathered + first, offsets, unit, true);
-      settle<COUNT>(fresh);
+      issue_plane<Bfloat, COUNT, 1>(chain, first_tile, fresh, false);
+      issue_plane<float, COUNT, 0>(chain, first_tile, fresh, true);
+    }
+    settle<COUNT>(fresh);
 #pragma unroll
-      for (int i = 0; i < COUNT * TILE_SUMS; ++i) total[i] += fresh[i], pin(total[i]);
+    for (int i = 0; i < COUNT * TILE_SUMS; ++i) {
+      Sum& total = sums.recent[first_tile * TILE_SUMS + i];
+      total += SCALES ? (fresh[i] + small[i] * (1 / TwoHalves::LOW_SCALE)) * factor : fresh[i];
+      pin(total);
     }
   }
 
   template <int LENGTH>
-  DEVICE void chain(Place& place) {
-    int offsets[LENGTH];
-#pragma unroll
-    for (int s = 0; s < LENGTH; ++s) offsets[s] = place.offsets[s * OFFSET_STEP];
+  DEVICE void take(float factor) {
+    const auto chain = walk.template next<LENGTH>();
     if constexpr (SHORT_CHAINS) {
       constexpr int WHOLE = TILES / AT_ONCE * AT_ONCE;
 #pragma unroll
-      for (int first = 0; first < WHOLE; first += AT_ONCE)
-        short_chain<AT_ONCE>(first, offsets, place.unit);
-      if constexpr (WHOLE < TILES) short_chain<TILES - WHOLE>(WHOLE, offsets, place.unit);
+      for (int first = 0; first < WHOLE; first += AT_ONCE) short_chain<AT_ONCE>(chain, first, factor);
+      if constexpr (WHOLE < TILES) short_chain<TILES - WHOLE>(chain, WHOLE, factor);
     } else {
-      issue_plane<Operand, TILES, 0>(sums.recent, gathered, offsets, place.unit, true);
+      issue_plane<Operand, TILES, 0>(chain, 0, sums.recent, true);
       settle<TILES>(sums.recent);
     }
-    place.offsets += LENGTH * OFFSET_STEP, place.unit += LENGTH * SLIDE * step_pitch();
     sums.count_chain();
   }
 };

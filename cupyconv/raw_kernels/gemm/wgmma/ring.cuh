@@ -11,10 +11,21 @@
 // A buffer begins with the operand that gives the rows: the filters, or dy. wgmma reads that in
 // squares of eight units. Distances are in units.
 struct Layout {
-  Count jobs, blocks, buffers, buffer_pitch;
+  Count jobs, blocks, marks_per_block, buffers, buffer_pitch;
   Count patch_cell, slice_pitch;                // of the input patch
-  Count depth_pitch, octet_pitch, plane_pitch;  // to the next square along the sum, and the rows
+  Count depth_pitch, octet_pitch, plane_pitch;  // dy's Pitches
   Divisor stack_pitch;  // positions from one of a warp's fragments to the next, in a correlation
+  Count zero;  // which the compiler cannot know
+};
+
+// To the next square along the sum, along the rows, and in the next plane.
+struct Pitches {
+  u32 depth, octet, plane;
+};
+
+struct Stage {
+  int steps;
+  float factor;  // that undoes its scales, or zero if it is marked; see scaling.cuh
 };
 
 constexpr int ALL_THREADS = THREADS + TEAMS * STAGERS;
@@ -22,7 +33,7 @@ constexpr int ALL_THREADS = THREADS + TEAMS * STAGERS;
 // The start of dynamic shared memory. The kernel's own tables follow, and at RING_START the buffers.
 struct Control {
   u64 full[MOST_BUFFERS], free[MOST_BUFFERS];
-  int steps[MOST_BUFFERS];
+  Stage stages[MOST_BUFFERS];
   int offsets[MOST_BUFFERS][STEP_TABLE];  // for the main loop
 };
 
@@ -46,6 +57,7 @@ class Ring {
   DEVICE Unit* units() const {
     return reinterpret_cast<Unit*>(dynamic_shared() + RING_START) + buffer * int(layout.buffer_pitch);
   }
+  DEVICE u32 first_unit() const { return shared_address(units()) / sizeof(Unit); }
   DEVICE int* offsets() const { return control().offsets[buffer]; }
   DEVICE u32 full() const { return shared_address(control().full + buffer); }
 
@@ -55,15 +67,15 @@ class Ring {
 
   DEVICE void wait_until_free() const { wait_for_phase(free(), parity ^ 1); }
 
-  DEVICE void hand_over(int steps) const {
-    if (stager_id() == 0) control().steps[buffer] = steps;
+  DEVICE void hand_over(Stage stage) const {
+    if (stager_id() == 0) control().stages[buffer] = stage;
     arrive_as_warp(full());
   }
 
-  // Returns the stage's steps.
-  DEVICE int wait_until_full() const {
+  DEVICE Stage wait_until_full() const {
     wait_for_phase(full(), parity);
-    return uniform(control().steps[buffer]);
+    Stage stage = control().stages[buffer];
+    return {uniform(stage.steps), stage.factor};
   }
 
   DEVICE void give_back() const { arrive_as_warp(free()); }
@@ -87,7 +99,7 @@ DEVICE void sync_team(int team) { sync_threads(2 + team, STAGERS); }
 template <class Produce, class Consume>
 DEVICE void take_roles(Produce produce, Consume consume) {
   if (threadIdx.x < MOST_BUFFERS) {
-    start_barrier(shared_address(control().full + threadIdx.x), TEAM_WARPS);
+    start_barrier(shared_address(control().full + threadIdx.x), STAGERS / 32);
     start_barrier(shared_address(control().free + threadIdx.x), WARPS);
     publish_stores();
   }
@@ -98,6 +110,6 @@ DEVICE void take_roles(Produce produce, Consume consume) {
     consume();
   } else {
     set_registers<PRODUCER_REGISTERS, false>();
-    produce(TEAMS > 1 ? (warp - WARPS) / TEAM_WARPS : 0);
+    produce(TEAMS > 1 ? (warp - WARPS) / 4 : 0);
   }
 }

@@ -1,12 +1,19 @@
 // The weight gradient on wgmma. A stage is one tile: dy, laid out as wgmma reads it, and x's patch.
-#include "loop.cuh"
-#include "../weight_gradient.cuh"
-
-using Loop = WgmmaLoop<true, STEP>;
+#include "position_walk.cuh"
+#include "scaling.cuh"
 
 struct Tables {
   i64 patch[TEAMS][2][PATCH_TABLE];  // a team's warps may be a tile apart
+  Scales<2>::Notes notes[TEAMS];
 };
+
+// Calls `work(index, mark)` for each tile of this block.
+template <class Work>
+DEVICE void for_each_tile(const Params& p, const Job& job, u8* mark, Work work) {
+#pragma unroll 1
+  for (int index = job.split; index < p.tiles; index += p.splits, ++mark)
+    if (!REDOES || uniform(*mark)) work(index, mark);
+}
 
 // wgmma transposes 16-bit units as it reads. Wider words are transposed here: a unit of them is
 // four positions of one filter.
@@ -23,75 +30,89 @@ DEVICE void put_gradient(const Params& p, Unit* units, int chunk, const Encoded&
     } else {
       Unit* square = units + position / 4 * int(layout.depth_pitch);
 #pragma unroll
-      for (int filter = 0; filter < 8; ++filter)
-        square[filter].words[position % 4] = from[filter];
+      for (int filter = 0; filter < 8; ++filter) square[filter].words[position % 4] = from[filter];
     }
   }
 }
 
-DEVICE void produce(const Params& p, const X* x, const W* dy, int team) {
+DEVICE void produce(const Params& p, const X* x, const W* dy, u8* marks, int team) {
   Tables& tables = tables_of_kernel<Tables>();
+  Scales<2> scales(tables.notes[team], team, 0);
   Ring ring(p.layout);
   Input input(p.tiling.input);
   Gradient gradient(p.tiling.output);
   Job job(p, blockIdx.x);
-  int table = 0, steps = int(p.tiling.output.cells) / STEP;
+  int table = 0;
   u32 turn = 0, were_whole = 0;  // a bit for each buffer: it has the offsets of a whole tile
-#pragma unroll 1
-  for (int index = job.split; index < p.tiles; index += p.splits, ring.advance()) {
-    if (turn++ % TEAMS != team) continue;
+  auto stage = [&](int index) {
     Tile tile(p.tiling, index);
     job.locate(p, tile, input, gradient, tables.patch[team][table ^= 1]);
     bool whole = tile.whole, empty = PHASED && tile.empty;
     sync_team(team);
+    float factor = 1;
+    Range ranges[2];
+    do {
 #ifndef NO_LOAD
-    job.start_input(p, input, x);
-    if (BOTH_AT_ONCE) job.start_gradient(p, gradient, dy);
+      job.start_input(p, input, x);
+      if (BOTH_AT_ONCE) job.start_gradient(p, gradient, dy);
 #endif
-    ring.wait_until_free();
+      ring.wait_until_free();
 #ifndef NO_LOAD
-    input.finish<false, true>(into_slices(ring.units() + p.layout.patch_cell, p.layout.slice_pitch));
-    if (!BOTH_AT_ONCE) job.start_gradient(p, gradient, dy);
+      ranges[0] = input.finish<false, true>(
+          into_slices(ring.units() + p.layout.patch_cell, p.layout.slice_pitch), scales[0]);
+      if (!BOTH_AT_ONCE) job.start_gradient(p, gradient, dy);
+      ranges[1] = gradient.finish<true, false>(
+          [&](int cell, const Encoded& words) { put_gradient(p, ring.units(), cell, words); },
+          scales[1]);
 #endif
+    } while (SCALES && scales.judge(ranges, factor) == scales.AGAIN);
     // With an even number of buffers, or one team, each buffer is always the same team's.
     bool owned = TEAMS == 1 || p.layout.buffers % 2 == 0;
     if (!(owned && whole && were_whole >> ring.buffer & 1))
       Tile(p.tiling, opaque(index)).list_offsets(p.tiling, shared_address(ring.units()), ring.offsets());
     were_whole = (were_whole & ~(1 << ring.buffer)) | whole << ring.buffer;
-#ifndef NO_LOAD
-    gradient.finish<true, false>(
-        [&](int cell, const Encoded& words) { put_gradient(p, ring.units(), cell, words); });
-#endif
     publish_stores();
-    ring.hand_over(empty ? 0 : steps);
-  }
+    ring.hand_over({empty || factor == 0 ? 0 : int(p.tiling.output.cells) / STEP, factor});
+  };
+  for_each_tile(p, job, marks, [&](int index, u8*) {
+    if (turn++ % TEAMS == team) stage(index);
+    ring.advance();
+  });
 }
 
-DEVICE void consume(const Params& p, Y* dw) {
+DEVICE void consume(const Params& p, Y* dw, u8* marks) {
   Ring ring(p.layout);
   Retired retired;
-  Loop loop(p.layout, retired);
-  loop.sums.clear();
   Job job(p, blockIdx.x);
-#pragma unroll
-  for (int t = 0; t < Loop::TILES; ++t) {
-    int octet = first_column_of_warp() / 8 + 2 * t + lane_id() / 8 % 2;
-    loop.gathered[t] = opaque(int(job.unit_of_octet(p, p.layout.slice_pitch, octet) * sizeof(Unit)));
-  }
-#pragma unroll 1
-  for (int index = job.split; index < p.tiles; index += p.splits)
-    loop.consume(ring, position_in_step(lane_id() / 16));
+  WgmmaLoop<PositionWalk> loop(p.layout, PositionWalk(p, job), retired);
+  loop.sums.clear();
+  for_each_tile(p, job, marks, [&](int, u8* mark) {
+    bool done = loop.consume(ring);
+    if (SCALES && threadIdx.x == 0) *mark = !done;
+  });
 
   Epilogue& e = *reinterpret_cast<Epilogue*>(dynamic_shared() + RING_START);
   job = Job(p, opaque(int(blockIdx.x)));  // cheaper to work out again than to keep
   sync_consumers();
-  loop.spill(e.tile);
   job.list_columns(p, e);
   sync_consumers();
-  job.write(p, e, dw);
+#pragma unroll
+  for (int half = 0; half < 2 * TILES; ++half) {
+    int column = e.places[first_column_of_warp() + 8 * half + lane_id() / 4];
+#pragma unroll
+    for (int i = 0; i < ROWS / 4; ++i)
+      e.tile(i / 2 * 8 + lane_id() % 4 * 2 + i % 2, column) =
+          loop.sums.total(half / 2 * TILE_SUMS + i / 2 * 4 + half % 2 * 2 + i % 2);
+  }
+  sync_consumers();
+  job.write(p, e, dw, REDOES ? Scalars{1, 1} : p.scalars);  // adds to the first launch's sums
 }
 
-KERNEL(wgmma_weight_gradient, ALL_THREADS, BLOCKS_PER_SM) {
-  if (Job(p, blockIdx.x).box.taps() == 0) return;
-  take_roles([&](int team) { produce(p, x, w, team); }, [&] { consume(p, y); });
+#define MORE_ARRAYS u8 *all_marks,
+KERNEL_WITH(wgmma_weight_gradient, MORE_ARRAYS, ALL_THREADS, 1) {
+  Job job(p, blockIdx.x);
+  if (job.box.taps() == 0) return;
+  u8* marks = marks_of_block(all_marks, p.layout);
+  if (REDOES && !has_marks(marks, (p.tiles - job.split + p.splits - 1) / p.splits)) return;
+  take_roles([&](int team) { produce(p, x, w, marks, team); }, [&] { consume(p, y, marks); });
 }

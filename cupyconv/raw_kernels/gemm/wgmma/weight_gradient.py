@@ -7,56 +7,83 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupyconv.candidate import Candidate, Card
-from cupyconv.lowering import Correlation
+from cupyconv.candidate import NOTHING, SCRATCH, Candidate, Card, Launch
+from cupyconv.lowering import Correlation, held
 from cupyconv.raw_kernels import finish
-from cupyconv.raw_kernels.formats import Format
+from cupyconv.raw_kernels.formats import HALVES, SPLIT, Format
 from cupyconv.raw_kernels.gemm import operand, weight_gradient
 from cupyconv.raw_kernels.gemm.operand import Operand
 from cupyconv.raw_kernels.gemm.search import Capacity, Cut, Cuts, Many
-from cupyconv.raw_kernels.gemm.tiling import Patch, Tiling
+from cupyconv.raw_kernels.gemm.tiling import MOST_SLIDE, Patch, Tiling
 from cupyconv.raw_kernels.gemm.weight_gradient import octets_per_chunk
 from cupyconv.raw_kernels.gemm.wgmma import cost
-from cupyconv.raw_kernels.gemm.wgmma.block import CHAINS, MOST_BUFFERS, PATCH_TABLE, WIDTHS, Block, fit
+from cupyconv.raw_kernels.gemm.wgmma.block import (
+    PATCH_TABLE,
+    STAGERS,
+    Block,
+    RowsLayout,
+    likely_widths,
+    ring_start,
+    share_registers,
+)
 from cupyconv.raw_kernels.parameters import ceil_div
 
-TILE_CAPACITIES = (512, 256, 128, 64)
-SKEW = 1
+STEP_TABLE = 512  # one entry for each position
+TILE_CAPACITIES = (STEP_TABLE, 256, 128, 64)
+LOOP_REGISTERS = 16  # a consumer's counters
+CHAINS = (9, 8, 7, 6, 5, 4)
+MOST_TILES = 10  # of a consumer
+LEAST_STRIP, MOST_STRIP = 4, 16  # the heights of tiles that slide
 
 
 class Counts(NamedTuple):
     """What follows from a cut: integers, or arrays of them."""
 
-    tiles: Any  # of columns, for each consumer
     chunks: Any  # in a block
     splits: Any
 
 
 def candidates(c: Correlation, card: Card, fmt: Format, count: int) -> list[Candidate]:
     operands = operand.input_of(c, fmt, may_pair=True), operand.gradient_of(c, fmt, may_pair=True)
+    middle = c.axes[1]
+    slides = middle.stride == 1 and middle.taps <= MOST_SLIDE and not fmt.short_chains
+    blocks = _blocks(card, fmt, c.filters, middle.taps if slides else 1)
     capacities = tuple([Capacity(n, fmt.step) for n in TILE_CAPACITIES])
-    cuts = Cuts(c, dict.fromkeys(_blocks(card, fmt, c.filters), capacities))
-    cuts.prune((_room(c, *operands, cuts) >= 1) & weight_gradient.are_countable(c, cuts))
+    cuts = Cuts(c, dict.fromkeys(blocks, capacities))
+    strips = (cuts.width % fmt.step == 0) & (cuts.height >= LEAST_STRIP) & (cuts.height <= MOST_STRIP)
+    suits = (cuts.block.slide == 1) | (strips & (cuts.slide == cuts.block.slide))
+    cuts.prune((_room(c, card, *operands, cuts) >= 1) & suits & weight_gradient.are_countable(c, cuts))
     best = cuts.cheapest(*_estimate(c, card, *operands, cuts), count)
     return [_candidate(c, card, *operands, cut) for cut in best]
 
 
-def block_for(card, fmt, rows, tiles, consumers, teams, team_warps, **more):
-    tables = 2 * teams * 8 * PATCH_TABLE
-    block = fit(card, fmt, rows, tiles, consumers, teams, team_warps, tables, max(TILE_CAPACITIES), **more)
-    return block if block and _epilogue_units(block) <= block.ring_units else None
+def _block(fmt: Format, rows: int, tiles: int, consumers: int, teams: int, slide: int = 1) -> Block | None:
+    at_once = max(32 // rows, 1) if fmt.short_chains else tiles
+    batch = 1 if fmt == HALVES else (4 if rows <= 32 else 2) // min(slide, 2)
+    sums = (tiles + fmt.short_sets * min(at_once, tiles)) * rows // 2
+    addresses = tiles // slide + (8 if slide == 1 else 0)
+    need = sums + 8 * batch * max(fmt.short_sets, 1) + max(addresses + LOOP_REGISTERS, 26)
+    registers = share_registers(consumers, teams, need)
+    start = ring_start(STEP_TABLE, 4 * 8 * PATCH_TABLE)
+    return registers and Block(rows, tiles, consumers, teams, *registers, at_once, batch, start, slide)
 
 
 @functools.lru_cache(maxsize=256)
-def _blocks(card: Card, fmt: Format, filters: int) -> tuple[Block, ...]:
-    padded = {rows: ceil_div(filters, rows) * (rows + 16) for rows in WIDTHS}
-    widths = sorted(WIDTHS, key=padded.__getitem__)[:2]
-    found = [
-        next(filter(None, (block_for(card, fmt, rows, tiles, consumers, teams, 4) for tiles in range(8, 0, -1))), None)
-        for rows in widths
-        for consumers, teams in ((2, 1), (2, 2), (3, 1))
-    ]
-    return tuple(filter(None, found))
+def _blocks(card: Card, fmt: Format, filters: int, slide: int) -> tuple[Block, ...]:
+    found = []
+    for rows in likely_widths(filters, 64 if fmt.short_chains else 128):
+        found += [
+            _block(fmt, rows, tiles, 2, teams)
+            for tiles in range(1, MOST_TILES - 1)
+            for teams in (2, 1)[: 1 + (fmt == SPLIT)]
+        ]
+        if slide > 1:
+            found += [
+                _block(fmt, rows, tiles, consumers, 2, slide) or _block(fmt, rows, tiles, consumers, 1, slide)
+                for tiles in range(slide, MOST_TILES + 1, slide)
+                for consumers in (2, 3, 4, 5)
+            ]
+    return tuple([b for b in found if b and _epilogue_units(b) <= b.ring_units(card)])
 
 
 def _epilogue_units(block: Block) -> int:
@@ -64,14 +91,14 @@ def _epilogue_units(block: Block) -> int:
     return units
 
 
-def _room(c: Correlation, x: Operand, dy: Operand, cuts: Cuts[Block]) -> Many:
+def _room(c: Correlation, card: Card, x: Operand, dy: Operand, cuts: Cuts[Block]) -> Many:
     """How many chunks of x a block could take."""
     block, fmt = cuts.block, x.format
     dy_chunks, dy_rows = block.rows / fmt.step, cuts.positions / cuts.width
     table = PATCH_TABLE - cuts.width - dy_rows * (1 if dy.vectors else dy_chunks) - cuts.columns
     dy_cells = dy_chunks * (cuts.positions + 1) + cuts.positions / 8
     room = np.minimum(
-        (block.buffer_cells(fmt) - dy_cells) / (cuts.cells + x.most_padding),
+        (block.buffer_cells(card, fmt.planes) - dy_cells) / (cuts.cells + x.most_padding),
         x.chunks_in_table(table, cuts.rows),
     )
     chunks: Many = np.floor(
@@ -85,60 +112,85 @@ def _estimate(
 ) -> tuple[Many, Counts]:
     block, fmt = cuts.block, x.format
     all_chunks = ceil_div(c.channels, fmt.chunk)
-    channel_blocks = np.ceil(all_chunks / _room(c, x, dy, cuts))
+    channel_blocks = np.ceil(all_chunks / _room(c, card, x, dy, cuts))
     chunks = np.ceil(all_chunks / channel_blocks)
-    tiles = np.ceil(chunks * cuts.taps * octets_per_chunk(c, fmt) / (8 * block.consumers))
-
     jobs = channel_blocks * cuts.boxes * c.groups * np.ceil(c.filters / block.rows)
-    places = card.multiprocessors * block.resident
-    stages, splits = weight_gradient.share_tiles(c, cuts.tiles, places / jobs)
+    stages, splits = weight_gradient.share_tiles(c, cuts.tiles, card.multiprocessors / jobs)
 
-    dy_rows = cuts.positions / cuts.width
+    dy_rows, steps = cuts.positions / cuts.width, cuts.positions / fmt.step
     both = zip(
         cost.loads(x, block, chunks, cuts.rows, cuts.columns, cuts.row_span),
         cost.loads(dy, block, block.rows / fmt.step, dy_rows, cuts.width, cuts.width),
         strict=True,
     )
-    loads = cost.Loads(*[a + b for a, b in both])
-    products = cost.products(block, fmt, tiles, cuts.positions / fmt.step, cuts.width, fmt.step // 2)
-    writing = 30 * tiles * block.rows / 2
-    seconds = cost.seconds(block, np.ceil(jobs * splits / places), stages, products, loads, writing)
-    return seconds + finish.seconds(c.swapped(), splits), Counts(tiles, chunks, splits)
-
-
-def _gradient_layout(dy: Patch, rows: int) -> tuple[int, int, int, int]:
-    """Its units, and their pitches along the sum, the rows and the planes.
-
-    An odd pitch keeps the banks apart, in the direction in which a warp's stores run.
-    """
-    fmt, across = dy.operand.format, dy.operand.vectors
-    squares = dy.cells * 2 // fmt.step  # along the sum
-    if across or fmt.step == 16:
-        depth_pitch, octet_pitch = 8, 8 * squares + across * SKEW
-        plane_pitch = rows // 8 * octet_pitch
-    else:
-        depth_pitch, octet_pitch = rows + SKEW, 8
-        plane_pitch = squares * depth_pitch
-    return fmt.planes * plane_pitch, depth_pitch, octet_pitch, plane_pitch
+    fragments = steps * block.tiles * (cuts.height + block.slide - 1) / (cuts.height * block.slide)
+    sums = block.rows * chunks * fmt.chunk * cuts.taps
+    work = cost.Work(
+        jobs * splits,
+        stages,
+        cost.products(block, fmt, steps * block.tiles * block.rows, fragments, steps, cuts.width, fmt.step // 2),
+        cost.Loads(*[a + b for a, b in both]),
+        0 * stages,
+        sums,
+        sums / 8 + (cuts.boxes > 1) * sums / cuts.taps,
+    )
+    seconds = cost.seconds(block, card, fmt, work) + finish.seconds(c.swapped(), splits)
+    if fmt == HALVES:  # what is redone is added to partial sums
+        seconds = np.where(splits > 1, seconds, np.inf)
+    return seconds, Counts(chunks, splits)
 
 
 def _candidate(
     c: Correlation, card: Card, x: Operand, dy: Operand, cut: Cut[Block, Counts]
 ) -> Candidate:
-    seconds, block, tile, box, counts = cut
-    tiling, block = Tiling(c, tile, box, x, counts.chunks), block._replace(tiles=counts.tiles)
-    work = weight_gradient.WeightGradient(c, card, tiling, dy, block.rows, counts.splits)
+    seconds, block, tile, box, (chunks, splits) = cut
+    scales = x.format == HALVES
+    route = finish.route(c.swapped(), card, splits, SCRATCH + scales)
+    tiling = Tiling(c, tile, box, x, chunks)
+    launches = [_launch(route, card, tiling, dy, block, splits, SCRATCH if scales else NOTHING)]
+    scratch = [launches[0].blocks * ceil_div(tiling.tiles, splits)] * scales
+    if scales:
+        # The same tile and channels take twice the room, so there may be just one buffer.
+        spare = _block(SPLIT, *block[:3], 1)
+        assert spare is not None
+        twice = Tiling(c, tile, box, x._replace(format=SPLIT), 2 * chunks)
+        launches += [_launch(route, card, twice, dy._replace(format=SPLIT), spare, splits, SCRATCH)]
+    method = tiling.explain("wgmma", block.rows, splits)
+    return Candidate("gemm", method, seconds, (*launches, *route.launches), (*scratch, *route.scratch))
+
+
+def _launch(
+    route: finish.Route, card: Card, tiling: Tiling, dy: Operand, block: Block, splits: int, marks: int
+) -> Launch:
+    work = weight_gradient.WeightGradient(route, tiling, dy, block.rows, splits)
+    patches = tiling.input, work.gradient
+    in_flight = sum(ceil_div(p.loads, STAGERS) * p.operand.registers_per_load for p in patches)
     constants = {
-        **work.sum_constants(CHAINS),
+        **work.sum_constants(CHAINS if block.slide == 1 else tiling.tile[2:3]),
         **block.stager_constants("X", tiling.input),
         **block.stager_constants("W", work.gradient),
-        "STEP_TABLE": max(TILE_CAPACITIES),
-        "SLIDE": 1,
+        "BOTH_AT_ONCE": in_flight + 8 <= block.load_registers(dy.format),
+        "PATCH_TABLE": 2 * PATCH_TABLE // block.teams,
+        "STEP_TABLE": STEP_TABLE,
+        "SLIDE": block.slide,
+        "REDOES": marks != NOTHING and dy.format == SPLIT,
     }
-    in_flight = sum(ceil_div(p.loads, block.stagers) * p.operand.registers_per_load for p in (tiling.input, work.gradient))
-    constants["BOTH_AT_ONCE"] = in_flight <= block.producer_registers - 40
+    counts = work.jobs, work.jobs, ceil_div(tiling.tiles, splits)
     layout = _gradient_layout(work.gradient, block.rows)
     loop = block.main_loop(
-        "weight_gradient", constants, (work.jobs, work.jobs), tiling.input, layout, _epilogue_units(block)
+        card, "weight_gradient", constants, counts, tiling.input, layout, 1, _epilogue_units(block)
     )
-    return work.candidate(loop, seconds)
+    return work.launch(card, loop, held(marks, dy.view.dtype))
+
+
+def _gradient_layout(dy: Patch, rows: int) -> RowsLayout:
+    """An odd pitch keeps the banks apart, in the direction in which a warp's stores run."""
+    fmt, across = dy.operand.format, dy.operand.vectors
+    squares = dy.cells * 2 // fmt.step  # along the sum
+    if across or fmt.step == 16:
+        depth, octet = 8, 8 * squares + across
+        plane = rows // 8 * octet
+    else:
+        depth, octet = rows + 1, 8
+        plane = squares * depth
+    return RowsLayout(fmt.planes * plane, depth, octet, plane)

@@ -1,0 +1,78 @@
+// The weight gradient's walk over a tile's positions; see loop.cuh.
+//
+// To slide, it goes down a strip of the tile, one step wide and CHAIN high. A warp's tiles then come
+// in groups of SLIDE, the taps along that axis, which meet the same row of x at different rows of dy.
+#pragma once
+#include "loop.cuh"
+#include "../weight_gradient.cuh"
+
+class PositionWalk {
+ public:
+  static constexpr int N = ROWS, GRAIN = SLIDE > 1 ? CHAIN : 1;
+  static constexpr bool TRANSPOSED = true;
+
+  template <int LENGTH>
+  struct Chain {
+    static constexpr int STEPS = LENGTH * GRAIN;
+    const int* octets;
+    int offsets[STEPS + SLIDE - 1];
+    u32 unit, step_units;
+
+    template <int COUNT>
+    static DEVICE constexpr int fragments() {
+      return (STEPS + SLIDE - 1) * (COUNT / SLIDE);
+    }
+
+    template <int COUNT>
+    DEVICE int address(int first, int k) const {
+      return octets[first / SLIDE + k % (COUNT / SLIDE)] + offsets[k / (COUNT / SLIDE)];
+    }
+
+    template <int COUNT, class Multiply>
+    DEVICE void products(int k, Multiply multiply) const {
+#pragma unroll
+      for (int j = 0; j < SLIDE; ++j) {
+        int tile = k % (COUNT / SLIDE) * SLIDE + j, step = k / (COUNT / SLIDE) - j;
+        if (0 <= step && step < STEPS) multiply(tile * TILE_SUMS, unit + step * step_units, step == 0);
+      }
+    }
+  };
+
+  DEVICE PositionWalk(const Params& p, const Job& job) : p(p) {
+#pragma unroll
+    for (int group = 0; group < TILES / SLIDE; ++group) {
+      int slot = first_column_of_warp() / 8 + 2 * SLIDE * group + lane_id() / 8 % 2;
+      octets[group] = opaque(int(job.unit_of_octet(p, p.layout.slice_pitch, slot) * sizeof(Unit)));
+    }
+  }
+
+  DEVICE Pitches pitches() const {
+    return {u32(p.layout.depth_pitch), u32(p.layout.octet_pitch), u32(p.layout.plane_pitch)};
+  }
+
+  DEVICE void begin(const Ring& ring) {
+    offsets = ring.offsets() + position_in_step(lane_id() / 16), unit = ring.first_unit();
+    strip = 0;
+  }
+
+  template <int LENGTH>
+  DEVICE Chain<LENGTH> next() {
+    int strips = SLIDE > 1 ? u32(p.tiling.output.columns()) / STEP : 1, steps = LENGTH;
+    u32 step_units = 2 * pitches().depth;
+    Chain<LENGTH> chain = {octets, {}, unit, strips * step_units};
+#pragma unroll
+    for (int s = 0; s < LENGTH * GRAIN + SLIDE - 1; ++s)
+      chain.offsets[s] = SLIDE > 1 ? offsets[0] + s * p.tiling.input.columns() * int(sizeof(Unit))
+                                   : offsets[s * STEP];
+    if (SLIDE > 1 && ++strip == strips) strip = 0, steps += (CHAIN - 1) * strips;
+    offsets += steps * STEP, unit += steps * step_units;
+    return chain;
+  }
+
+ private:
+  const Params& p;
+  int octets[TILES / SLIDE];  // this lane's ldmatrix addresses, in bytes from the offsets
+  const int* offsets;
+  u32 unit;
+  int strip;
+};
