@@ -154,8 +154,9 @@ def plan(call: Callable[..., Any], /, *args: Any, tune: bool = False, **kwargs: 
     >>> p.shape == p(x, w).shape == (1, 4, 4, 4)
     True
 
-    `tune=True` times the likeliest methods on these operands and keeps the fastest. The last bits
-    of the result may then differ from one plan to the next.
+    `tune=True` times the likeliest methods on these operands and keeps the fastest, which later
+    tuned plans of the same call take at once. The last bits of the result may then differ from
+    those of an ordinary call, and from one process to the next.
     """
     return Plan(*_unpack("plan", call, args, kwargs), tune)
 

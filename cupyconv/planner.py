@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cupyconv import cudnn_engine, fft, runtime
+from cupyconv import cudnn_engine, fft, runtime, tuning
 from cupyconv.arrays import Array, Shape
 from cupyconv.candidate import Call, Candidate, Card, UnsupportedError
 from cupyconv.lowering import Correlation, lower
@@ -202,21 +202,7 @@ def forget() -> None:
     _choose.cache_clear()
     _choose_recast.cache_clear()
     direct.forget()
-
-
-def _fastest(program: DeviceProgram, first: Any, second: Any, bias: Any) -> DeviceProgram:
-    """Time the likeliest candidates on these operands."""
-    problem = program.problem
-    found = candidates(problem, runtime.card(program.device), count=6)
-    # One that is an order of magnitude behind cannot win, and might take very long to lose.
-    rivals = [DeviceProgram(problem, c) for c in found if c.seconds <= 10 * found[0].seconds]
-    with runtime.on_device(program.device):
-        # The caller's `out` must stay as it is, so the trials write to memory of the same span.
-        low, high = problem.result.span
-        out = runtime.scratch(high - low)[-low:]
-        return min(
-            rivals, key=lambda r: runtime.seconds(lambda: r.run(first, second, bias, out, 1, 0))
-        )
+    tuning.forget()
 
 
 class Plan:
@@ -249,7 +235,8 @@ class Plan:
         )
         check_scalars(self.problem, out=out, **self._scalars)
         if tune and isinstance(self._program, DeviceProgram):
-            self._program = _fastest(self._program, first, second, bias)
+            find = functools.partial(candidates, self.problem, runtime.card(self._program.device))
+            self._program = tuning.fastest(self.problem, find, first, second, bias)
 
     @property
     def problem(self) -> AnyProblem:

@@ -18,7 +18,9 @@ from cupyconv.pool_problem import PoolProblem
 from cupyconv.problem import Problem
 
 AnyProblem = Problem | PoolProblem
-MOST_IN_TURN = 3  # more kernels than this compile side by side, which pays for the threads
+MOST_REMEMBERED = 4096
+
+_compiled: set[tuple[Kernel, int]] = set()  # only to spare the threads
 
 
 class HostProgram:
@@ -114,15 +116,8 @@ class DeviceProgram:
     @functools.cached_property
     def _plain_steps(self) -> list[tuple[Any, ...]]:
         """The launches. All compile before the first one runs, so a failure writes nothing."""
-        kernels = {step.kernel for step in self.candidate.launches if isinstance(step, Launch)}
-        if len(kernels) > MOST_IN_TURN:
-            with ThreadPoolExecutor() as pool:
-                list(pool.map(self._load, kernels))
+        compile_together([self.candidate], self.device)
         return [self._step(launch, 1, 0) for launch in self.candidate.launches]
-
-    def _load(self, kernel: Kernel) -> None:
-        with runtime.on_device(self.device):
-            runtime.load(kernel, self.device)
 
     def _scaled_steps(self, scalars: tuple[complex, complex]) -> list[tuple[Any, ...]]:
         """The launches, with alpha and beta given to those that write the result."""
@@ -169,6 +164,23 @@ class DeviceProgram:
 
 
 Program = HostProgram | DeviceProgram
+
+
+def compile_together(candidates: list[Candidate], device: int) -> None:
+    """Compile the new kernels side by side, if there are several."""
+
+    def load(kernel: Kernel) -> None:
+        with runtime.on_device(device):
+            runtime.load(kernel, device)
+
+    steps = [step for candidate in candidates for step in candidate.launches]
+    new = {(step.kernel, device) for step in steps if isinstance(step, Launch)} - _compiled
+    if len(new) > 1:
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(load, [kernel for kernel, _ in new]))
+    if len(_compiled) > MOST_REMEMBERED:
+        _compiled.clear()
+    _compiled.update(new)
 
 
 def check_scalars(problem: AnyProblem, alpha: Any, beta: Any, out: Any) -> tuple[complex, complex]:

@@ -9,7 +9,7 @@ import pytest
 import cupyconv as cc
 from cupyconv import fft, planner, runtime
 from cupyconv.libraries import cudnn
-from cupyconv.raw_kernels import general
+from cupyconv.raw_kernels import gemm, general
 from cupyconv.raw_kernels.spectral import fused, library, passes, search
 
 import host
@@ -21,6 +21,7 @@ NO_GPU = (
     "CUPYCONV_TEST_ON_HOST is set" if os.getenv("CUPYCONV_TEST_ON_HOST") else runtime.missing_gpu()
 )
 NO_CUDNN = f"cuDNN needs a GPU: {NO_GPU}" if NO_GPU else cudnn.missing()
+GEMM_METHODS = {"mma": "on mma.sync", "wgmma": "bfloat16 on wgmma", "halves": " float16 on wgmma"}
 
 
 def pytest_report_header():
@@ -149,15 +150,37 @@ def any_cudnn(device, monkeypatch):
     cc.clear_caches()
 
 
+@pytest.fixture
+def prefer_method(device, monkeypatch):
+    """Call it to keep gemm to the methods with these words in their description, if it has any."""
+
+    def prefer(words):
+        def candidates(c, card, count):
+            found = gemm.candidates(c, card, count + 1)
+            fitting = [each for each in found if each.planned_bytes <= c.workspace_limit]
+            return [each for each in fitting if words in each.method] or found
+
+        monkeypatch.setitem(planner.ENGINES, "gemm", candidates)
+        cc.clear_caches()
+
+    yield prefer
+    cc.clear_caches()
+
+
+@pytest.fixture
+def algo(request):
+    name, _, method = request.param.partition(":")
+    if method:
+        request.getfixturevalue("prefer_method")(GEMM_METHODS[method])
+    return name
+
+
 def pytest_generate_tests(metafunc):
     """A test that takes `algo` runs on every engine, less those that `without` marks it with."""
     if "algo" in metafunc.fixturenames:
         left_out = [a for mark in metafunc.definition.iter_markers("without") for a in mark.args]
-        metafunc.parametrize(
-            "algo",
-            [
-                pytest.param(algo, marks=[pytest.mark.cudnn] * (algo == "cudnn"))
-                for algo in planner.ENGINES
-                if algo not in left_out
-            ],
-        )
+        algos = [algo for algo in planner.ENGINES if algo not in left_out]
+        if metafunc.definition.get_closest_marker("each_gemm_method"):
+            algos = [a for a in algos if a != "gemm"] + [f"gemm:{name}" for name in GEMM_METHODS]
+        params = [pytest.param(a, marks=[pytest.mark.cudnn] * (a == "cudnn")) for a in algos]
+        metafunc.parametrize("algo", params, indirect=True)

@@ -15,6 +15,8 @@ from support import (
     operands,
 )
 
+pytestmark = pytest.mark.each_gemm_method
+
 X, W = (3, 16, 9, 12), (32, 16, 3, 3)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import cupyconv as cc
+from cupyconv import runtime
 
 import host
 from support import assert_close, channels_last_view, operands, planned
@@ -20,7 +21,7 @@ def test_plan_explains_and_runs(device):
     for part in (
         "conv(x (2, 16, 8, 12) float32",
         "stride=(2, 2)",
-        "gemm_correlate",
+        "_correlate",
         f"{plan.workspace:,} bytes",
     ):
         assert part in str(plan)
@@ -61,6 +62,26 @@ def test_tuning_leaves_out_alone(device):
     np.testing.assert_array_equal(device.get(out), y[::-1])
     plan(device.put(x), device.put(w), out=out)
     assert_close(device.get(out), cc.conv(x.astype("f8"), w) + y[::-1])
+
+
+def test_tuning_is_remembered_for_tuned_plans_alone(device, monkeypatch):
+    x, w, _ = map(device.put, operands(X, W))
+    timed = []
+
+    def ever_quicker(work):
+        timed.append(work)
+        return -len(timed)
+
+    monkeypatch.setattr(runtime, "seconds", ever_quicker)
+    cc.clear_caches()
+    plain, tuned = cc.plan(cc.conv, x, w), cc.plan(cc.conv, x, w, tune=True)
+    trials = len(timed)
+    assert tuned.candidate != plain.candidate == cc.plan(cc.conv, x, w).candidate
+    assert cc.plan(cc.conv, x, w, tune=True).candidate == tuned.candidate
+    assert len(timed) == trials
+    cc.clear_caches()
+    cc.plan(cc.conv, x, w, tune=True)
+    assert len(timed) == 2 * trials
 
 
 def test_auto_takes_gemm_for_layers_and_one_launch_for_tiny_calls():

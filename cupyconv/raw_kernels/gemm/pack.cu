@@ -45,13 +45,14 @@ DEVICE Range pack_cell(const Params& p, const W* w, Y* y, Index index, float sca
   Index filter = (take(index, p.row_blocks) * PACKED_ROWS + row) / PARTS;
   w_at += p.w.at(filter / MERGED_PHASES, index, channel) + filter % MERGED_PHASES * p.phase_stride;
 
+  W elements[CHUNK];  // all in flight together
+#pragma unroll
+  for (int c = 0; c < CHUNK; ++c)
+    elements[c] = load(w + w_at + c * p.w.channel, filter < p.filters && channel + c < p.channels);
   Operand values[Format::CHANNELS];
 #pragma unroll
-  for (int c = 0; c < CHUNK; ++c) {
-    bool present = filter < p.filters && channel + c < p.channels;
-    Value value = present ? convert<Value>(w[w_at + c * p.w.channel]) : Value{};
-    set_channel(values, c, row_of(conjugate_if<CONJUGATE_W>(value), row % 2));
-  }
+  for (int c = 0; c < CHUNK; ++c)
+    set_channel(values, c, row_of(conjugate_if<CONJUGATE_W>(convert<Value>(elements[c])), row % 2));
   Range range;
   if constexpr (NOTES || SCALES)
     for (Operand& value : values) range.add(convert<float>(value)), value = convert<Operand>(convert<float>(value) * scale);

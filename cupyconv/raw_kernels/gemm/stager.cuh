@@ -85,7 +85,7 @@ class Stager {
   }
 
   DEVICE void fetch(int first) {
-    i64 addresses[DEPTH], stride = patch.channel_stride;
+    i64 addresses[DEPTH], stride = ACCESS == VECTORS ? sizeof(T) : patch.channel_stride;
     bool wanted[DEPTH];
 #pragma unroll
     for (int i = 0; i < DEPTH; ++i) {
@@ -102,15 +102,8 @@ class Stager {
       int count = whole ? CHUNK : u32(channels) % CHUNK;
       bool present = wanted[i] && addresses[i] >= 0;
 #pragma unroll
-      for (int c = 0; c < CHUNK; c += WIDTH) {
-#ifndef CHAINED
-        load_if<BYTES>(present && c < count, addresses[i] + c * (ACCESS == VECTORS ? sizeof(T) : stride), words[i][c / WIDTH]);
-        continue;
-#endif
-        load_if<BYTES>(present && c < count, addresses[i], words[i][c / WIDTH]);
-        // Left to itself, the compiler would keep every multiple of the stride in registers.
-        addresses[i] = ACCESS == VECTORS ? addresses[i] + 16 : opaque(addresses[i] + stride);
-      }
+      for (int c = 0; c < CHUNK; c += WIDTH)
+        load_if<BYTES>(present && c < count, addresses[i] + c * stride, words[i][c / WIDTH]);
     }
   }
 

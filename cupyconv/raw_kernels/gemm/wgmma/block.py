@@ -89,7 +89,7 @@ class Block(NamedTuple):
         stack_pitch: int = 1,
         least_units: int = 0,
     ) -> MainLoop:
-        """`counts` is the jobs, the blocks that share them, and the marks of each block."""
+        """`counts` is the blocks, the jobs that they share, and the marks of each block."""
         patch_cell = rounded_up(rows.units, 8)
         slice_pitch = rounded_up(patch.chunks * patch.pitch - 4, 8) + 4
         pitch = patch_cell + 2 * patch.operand.format.planes * slice_pitch
@@ -113,8 +113,8 @@ class Block(NamedTuple):
         return MainLoop(
             (f"gemm/wgmma/{name}.cu", f"wgmma_{name}"),
             constants,
-            [*counts, buffers, pitch, patch_cell, slice_pitch, *rows[1:], *divisor(stack_pitch), 0],
-            counts[1],
+            [*divisor(counts[0]), *counts[1:], buffers, pitch, patch_cell, slice_pitch, *rows[1:], *divisor(stack_pitch), 0],
+            counts[0],
             STAGERS * (self.consumers + self.teams),
             self.ring_start + 16 * max(buffers * pitch, least_units),
             card.shared_per_multiprocessor - RESERVED_BYTES,

@@ -13,12 +13,23 @@ struct Tables {
   Scales<1>::Notes notes[TEAMS];
 };
 
+// The block's job in a round. Blocks move up by one each round, or with jobs that differ by turns,
+// as output phases do, some would get all the long ones.
+DEVICE int job_in_round(const Params& p, int round) {
+  return round * p.layout.blocks.value + int(blockIdx.x + round) % p.layout.blocks;
+}
+
+DEVICE int rounds_of_block(const Params& p) {
+  int last = p.layout.marks_per_block - 1;
+  return last + (job_in_round(p, last) < p.layout.jobs);
+}
+
 // Calls `work(index, mark)` for each job of this block.
 template <class Work>
-DEVICE void for_each_job(const Params& p, u8* mark, Work work) {
+DEVICE void for_each_job(const Params& p, u8* marks, Work work) {
 #pragma unroll 1
-  for (int index = blockIdx.x; index < p.layout.jobs; index += p.layout.blocks, ++mark)
-    if (!REDOES || uniform(*mark)) work(index, mark);
+  for (int round = 0, rounds = rounds_of_block(p); round < rounds; ++round)
+    if (!REDOES || uniform(marks[round])) work(job_in_round(p, round), marks + round);
 }
 
 DEVICE void copy_filters(const Ring& ring, const Unit* packed, const Steps& table, int steps) {
@@ -77,6 +88,9 @@ DEVICE void consume(const Params& p, const Bias* bias, Y* y, u8* marks) {
   Ring ring(p.layout);
   Retired retired;
   WgmmaLoop<TapWalk> loop(p.layout, TapWalk(p), retired);
+#ifdef STAGGER
+  if (warp_id() >= 4) { ring.wait_until_full(); long long t = clock64(); while (clock64() - t < STAGGER * (warp_id() / 4)) {} }
+#endif
   for_each_job(p, marks, [&](int index, u8* mark) {
     loop.sums.clear();
     bool whole = true;
@@ -98,7 +112,7 @@ DEVICE void consume(const Params& p, const Bias* bias, Y* y, u8* marks) {
 #define MORE_ARRAYS const Range *w_range, u8 *all_marks,
 KERNEL_WITH(wgmma_correlate, MORE_ARRAYS, ALL_THREADS, 1) {
   u8* marks = marks_of_block(all_marks, p.layout);
-  int jobs = (p.layout.jobs - blockIdx.x + p.layout.blocks - 1) / p.layout.blocks;
+  int jobs = rounds_of_block(p);
   if (REDOES && !has_marks(marks, jobs)) return;
   Range filters = SCALES ? w_range->of_warp() : Range{};
   if (!filters.fits(filters.exponent(0))) {

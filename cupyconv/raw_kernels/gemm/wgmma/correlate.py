@@ -204,7 +204,7 @@ class _Main:
             "REDOES": redoes,
         }
         filters = RowsLayout(steps * step_taps * packed.rows * 2 * fmt.planes)
-        jobs = work.jobs, self._blocks, self.marks // self._blocks
+        jobs = self._blocks, work.jobs, self.marks // self._blocks
         loop = block.main_loop(
             self._card, "correlate", constants, jobs, self.tiling.input, filters, stack_pitch
         )

@@ -8,6 +8,7 @@
 // limit unless there are many rows, so a walk may *slide*: one fragment then serves SLIDE taps.
 //   N, TRANSPOSED   the rows of one product; whether the sum runs over cells
 //   GRAIN           the steps that are always taken together
+//   LAST_TILES      the tiles that the last consumer uses
 //   begin(ring)     starts a stage
 //   next<LENGTH>()  the next LENGTH grains, as a chain. For COUNT tiles from `first` on, that has
 //                   fragments<COUNT>(), address<COUNT>(first, k) and products<COUNT>(k, multiply)
@@ -52,6 +53,7 @@ class WgmmaLoop {
  private:
   const Layout& layout;
   Walk walk;
+  bool is_last = uniform(warp_id()) >= WARPS - 4;  // of the consumers
 
   // Gathers PLANES planes from FIRST_PLANE on, and issues `multiply(fragments, sum, unit, is_first)`.
   // While a batch runs, the next one is gathered.
@@ -126,17 +128,32 @@ class WgmmaLoop {
     }
   }
 
+  // Takes tiles FIRST to END.
+  template <int FIRST, int END, class Chain>
+  DEVICE void short_chains(const Chain& chain, float factor) {
+    if constexpr (FIRST < END) {
+      short_chain<smaller(AT_ONCE, END - FIRST)>(chain, FIRST, factor);
+      short_chains<FIRST + AT_ONCE, END>(chain, factor);
+    }
+  }
+
+  template <int COUNT, class Chain>
+  DEVICE void long_chain(const Chain& chain) {
+    issue_plane<Operand, COUNT, 0>(chain, 0, sums.recent, true);
+    settle<COUNT>(sums.recent);
+  }
+
   template <int LENGTH>
   DEVICE void take(float factor) {
+    constexpr int FEWER = Walk::LAST_TILES;
     const auto chain = walk.template next<LENGTH>();
+    bool takes_all = FEWER == TILES || !is_last;
     if constexpr (SHORT_CHAINS) {
-      constexpr int WHOLE = TILES / AT_ONCE * AT_ONCE;
-#pragma unroll
-      for (int first = 0; first < WHOLE; first += AT_ONCE) short_chain<AT_ONCE>(chain, first, factor);
-      if constexpr (WHOLE < TILES) short_chain<TILES - WHOLE>(chain, WHOLE, factor);
+      short_chains<0, FEWER>(chain, factor);
+      if (takes_all) short_chains<FEWER, TILES>(chain, factor);
     } else {
-      issue_plane<Operand, TILES, 0>(chain, 0, sums.recent, true);
-      settle<TILES>(sums.recent);
+      if (takes_all) long_chain<TILES>(chain);
+      else long_chain<FEWER>(chain);
     }
     sums.count_chain();
   }

@@ -6,9 +6,16 @@
 #include "loop.cuh"
 #include "../weight_gradient.cuh"
 
+// The first of the two slots of this warp's fragment. A consumer's four warps take neighbouring
+// groups, so that spare columns collect in the last consumer's last tiles.
+DEVICE int first_slot(int tile) {
+  int group = (warp_id() / 4 * (TILES / SLIDE) + tile / SLIDE) * 4 + warp_id() % 4;
+  return 2 * (group * SLIDE + tile % SLIDE);
+}
+
 class PositionWalk {
  public:
-  static constexpr int N = ROWS, GRAIN = SLIDE > 1 ? CHAIN : 1;
+  static constexpr int N = ROWS, GRAIN = SLIDE > 1 ? CHAIN : 1, LAST_TILES = TILES - SPARE_TILES;
   static constexpr bool TRANSPOSED = true;
 
   template <int LENGTH>
@@ -41,7 +48,7 @@ class PositionWalk {
   DEVICE PositionWalk(const Params& p, const Job& job) : p(p) {
 #pragma unroll
     for (int group = 0; group < TILES / SLIDE; ++group) {
-      int slot = first_column_of_warp() / 8 + 2 * SLIDE * group + lane_id() / 8 % 2;
+      int slot = first_slot(SLIDE * group) + lane_id() / 8 % 2;
       octets[group] = opaque(int(job.unit_of_octet(p, p.layout.slice_pitch, slot) * sizeof(Unit)));
     }
   }

@@ -11,7 +11,8 @@
 // A buffer begins with the operand that gives the rows: the filters, or dy. wgmma reads that in
 // squares of eight units. Distances are in units.
 struct Layout {
-  Count jobs, blocks, marks_per_block, buffers, buffer_pitch;
+  Divisor blocks;
+  Count jobs, marks_per_block, buffers, buffer_pitch;
   Count patch_cell, slice_pitch;                // of the input patch
   Count depth_pitch, octet_pitch, plane_pitch;  // dy's Pitches
   Divisor stack_pitch;  // positions from one of a warp's fragments to the next, in a correlation

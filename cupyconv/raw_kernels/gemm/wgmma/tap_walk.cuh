@@ -20,7 +20,7 @@ DEVICE int position_of(const Params& p, int row, bool second) {
 
 class TapWalk {
  public:
-  static constexpr int N = FILTERS, GRAIN = SLIDE;
+  static constexpr int N = FILTERS, GRAIN = SLIDE, LAST_TILES = TILES;
   static constexpr bool TRANSPOSED = false;
 
   template <int LENGTH>

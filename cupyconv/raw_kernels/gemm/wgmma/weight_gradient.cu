@@ -98,7 +98,7 @@ DEVICE void consume(const Params& p, Y* dw, u8* marks) {
   sync_consumers();
 #pragma unroll
   for (int half = 0; half < 2 * TILES; ++half) {
-    int column = e.places[first_column_of_warp() + 8 * half + lane_id() / 4];
+    int column = e.places[8 * (first_slot(half / 2) + half % 2) + lane_id() / 4];
 #pragma unroll
     for (int i = 0; i < ROWS / 4; ++i)
       e.tile(i / 2 * 8 + lane_id() % 4 * 2 + i % 2, column) =

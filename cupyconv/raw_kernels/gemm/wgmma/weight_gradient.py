@@ -107,6 +107,12 @@ def _room(c: Correlation, card: Card, x: Operand, dy: Operand, cuts: Cuts[Block]
     return chunks
 
 
+def _spare_tiles(block: Block, octets: Any) -> Any:
+    """Those that the last consumer can leave out; it keeps some."""
+    used = np.ceil(octets / (8 * block.slide)) * block.slide
+    return np.minimum(block.consumers * block.tiles - used, block.tiles - block.slide)
+
+
 def _estimate(
     c: Correlation, card: Card, x: Operand, dy: Operand, cuts: Cuts[Block]
 ) -> tuple[Many, Counts]:
@@ -123,12 +129,13 @@ def _estimate(
         cost.loads(dy, block, block.rows / fmt.step, dy_rows, cuts.width, cuts.width),
         strict=True,
     )
-    fragments = steps * block.tiles * (cuts.height + block.slide - 1) / (cuts.height * block.slide)
+    tiles = block.tiles - _spare_tiles(block, chunks * cuts.taps * octets_per_chunk(c, fmt)) / block.consumers
+    fragments = steps * tiles * (cuts.height + block.slide - 1) / (cuts.height * block.slide)
     sums = block.rows * chunks * fmt.chunk * cuts.taps
     work = cost.Work(
         jobs * splits,
         stages,
-        cost.products(block, fmt, steps * block.tiles * block.rows, fragments, steps, cuts.width, fmt.step // 2),
+        cost.products(block, fmt, steps * tiles * block.rows, fragments, steps, cuts.width, fmt.step // 2),
         cost.Loads(*[a + b for a, b in both]),
         0 * stages,
         sums,
@@ -164,6 +171,7 @@ def _launch(
 ) -> Launch:
     work = weight_gradient.WeightGradient(route, tiling, dy, block.rows, splits)
     patches = tiling.input, work.gradient
+    octets = tiling.input.chunks * tiling.taps * octets_per_chunk(route.correlation.swapped(), dy.format)
     in_flight = sum(ceil_div(p.loads, STAGERS) * p.operand.registers_per_load for p in patches)
     constants = {
         **work.sum_constants(CHAINS if block.slide == 1 else tiling.tile[2:3]),
@@ -173,6 +181,7 @@ def _launch(
         "PATCH_TABLE": 2 * PATCH_TABLE // block.teams,
         "STEP_TABLE": STEP_TABLE,
         "SLIDE": block.slide,
+        "SPARE_TILES": int(_spare_tiles(block, octets)),
         "REDOES": marks != NOTHING and dy.format == SPLIT,
     }
     counts = work.jobs, work.jobs, ceil_div(tiling.tiles, splits)
