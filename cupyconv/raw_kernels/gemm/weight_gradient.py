@@ -18,6 +18,9 @@ from cupyconv.raw_kernels.gemm.search import Cuts, Many
 from cupyconv.raw_kernels.gemm.tiling import Tiling
 from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisors
 
+WAVES = np.array([[1], [2], [3]])  # more may fill the card better
+BLOCK_CYCLES = 700  # for each 16 x 8 sums of a further block: writing them, and adding them up
+
 
 def are_countable(c: Correlation, cuts: Cuts[Any]) -> Many:
     """Whether a cut's tiles and blocks have 32-bit numbers."""
@@ -28,13 +31,14 @@ def octets_per_chunk(c: Correlation, fmt: Format) -> int:
     return min(fmt.step // 8, math.ceil(c.channels * fmt.parts / 8))
 
 
-def share_tiles(c: Correlation, tiles: Many, filling: Many) -> tuple[Many, Many]:
+def share_tiles(c: Correlation, fmt: Format, cuts: Cuts[Any], filling: Many) -> tuple[Many, Many]:
     """A block's tiles, and the splits of the sum, of which `filling` would just fill the card."""
-    # One wave of blocks, or up to three if those fill the card clearly better.
-    one, two, three = (np.maximum(np.floor(waves * filling), 1) for waves in (1, 2, 3))
-    wanted = np.where(one > 0.93 * filling, one, np.where(two > 1.86 * filling, two, three))
-    share = np.ceil(tiles / np.minimum(wanted, finish.most_splits(c.swapped())))
-    return share, np.ceil(tiles / share)
+    wanted = np.minimum(np.maximum(np.floor(WAVES * filling), 1), finish.most_splits(c.swapped()))
+    share = np.ceil(cuts.tiles / wanted)
+    splits = np.ceil(cuts.tiles / share)
+    overhead = BLOCK_CYCLES / fmt.mma_cycles * fmt.step / cuts.positions  # in tiles
+    best = (np.ceil(splits / filling) * (share + overhead)).argmin(0), np.arange(len(filling))
+    return share[best], splits[best]
 
 
 class WeightGradient:

@@ -72,7 +72,7 @@ def _estimate(
 
     blocks = channel_blocks * cuts.boxes * c.groups * np.ceil(c.filters * fmt.parts / rows)
     filling = card.multiprocessors * block.resident / blocks
-    stages, splits = weight_gradient.share_tiles(c, cuts.tiles, filling)
+    stages, splits = weight_gradient.share_tiles(c, fmt, cuts, filling)
 
     # Both operands are in flight together, and share the registers by their sizes.
     registers = block.spare_registers(fmt, column_tiles)

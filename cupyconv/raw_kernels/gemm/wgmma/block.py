@@ -22,7 +22,8 @@ NOTES_BYTES = 256
 def likely_widths(filters: int, most: int) -> list[int]:
     """The two widths that waste least, on padding and on gathering the patch again."""
     widths = [width for width in WIDTHS if width <= most]
-    return sorted(widths, key=lambda width: ceil_div(filters, width) * (width + 16))[:2]
+    best, second, *_ = sorted(widths, key=lambda width: ceil_div(filters, width) * (width + 16))
+    return [best, second] if second < filters else [best]
 
 
 def share_registers(consumers: int, teams: int, need: int) -> tuple[int, int] | None:

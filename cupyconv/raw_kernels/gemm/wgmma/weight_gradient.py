@@ -121,7 +121,7 @@ def _estimate(
     channel_blocks = np.ceil(all_chunks / _room(c, card, x, dy, cuts))
     chunks = np.ceil(all_chunks / channel_blocks)
     jobs = channel_blocks * cuts.boxes * c.groups * np.ceil(c.filters / block.rows)
-    stages, splits = weight_gradient.share_tiles(c, cuts.tiles, card.multiprocessors / jobs)
+    stages, splits = weight_gradient.share_tiles(c, fmt, cuts, card.multiprocessors / jobs)
 
     dy_rows, steps = cuts.positions / cuts.width, cuts.positions / fmt.step
     both = zip(
