@@ -54,7 +54,9 @@ def run(row: Row) -> Outcome:
         times.append((measure.device_seconds(work), program.candidate.algo))
     _, torch_seconds = peers.fastest(row, ("torch",), arrays, wanted)
     (seconds, algo), (best_seconds, best_algo) = times[0], min(times)
-    return Outcome(row, algo, seconds, best_algo, best_seconds, torch_seconds, float(cp.array(errors).max()))
+    return Outcome(
+        row, algo, seconds, best_algo, best_seconds, torch_seconds, float(cp.array(errors).max())
+    )
 
 
 def describe(o: Outcome) -> str:

@@ -12,7 +12,11 @@ from benchmarks.workloads import PASSES, Row
 
 T = TypeVar("T")
 
-KINDS = ("dense",) * 4 + ("strided",) * 2 + ("pointwise", "thin", "thin", "grouped", "depthwise", "wide")
+KINDS = (
+    ("dense",) * 4
+    + ("strided",) * 2
+    + ("pointwise", "thin", "thin", "grouped", "depthwise", "wide")
+)
 COLUMNS = [("fp32", "first")] * 3 + [("bf16", "first"), ("fp16", "first"), ("tf32", "first")]
 COLUMNS += [("bf16", "last"), ("bf16", "last"), ("fp32", "last"), ("fp64", "first")]
 WIDTHS = (16, 24, 32, 48, 64, 64, 80, 96, 128, 160, 192, 256, 384, 512)

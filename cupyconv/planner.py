@@ -202,6 +202,7 @@ def forget() -> None:
     _choose.cache_clear()
     _choose_recast.cache_clear()
     direct.forget()
+    gemm.forget()
     tuning.forget()
 
 

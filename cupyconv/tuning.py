@@ -15,7 +15,7 @@ HOPELESS = 3  # times the best estimate. Such a one cannot win, and might take v
 
 
 def rivals(problem: AnyProblem, found: list[Candidate]) -> list[DeviceProgram]:
-    """Those of the candidates that are worth timing, compiled. The quickest by estimate is first."""
+    """The candidates that are worth timing beside the first one, compiled."""
     likely = [c for c in found if c.seconds <= HOPELESS * found[0].seconds]
     programs = [DeviceProgram(problem, candidate) for candidate in likely]
     compile_together(likely, programs[0].device)

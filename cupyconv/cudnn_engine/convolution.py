@@ -21,7 +21,7 @@ OPERATIONS = {"y": "fprop", "x": "dgrad", "w": "wgrad"}
 # H100, 16-bit channels-last data; TF32 runs at half the rate.
 FLOPS_PER_MULTIPROCESSOR = 5.4e12  # from 128 filters on
 BYTES_PER_SECOND = 2.6e12
-LAUNCH_SECONDS = 1.2e-5
+LAUNCH_SECONDS = 1.0e-5
 
 
 def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:

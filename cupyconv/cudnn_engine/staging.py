@@ -30,7 +30,9 @@ MOST_BYTES = 2**31 - 1  # some of cuDNN's kernels have had 32-bit offsets
 # their operands. Longer sums than these would break the contract, and run in float64.
 MOST_TERMS = {"float32": 2**17, "float16": 80_000, "bfloat16": 300_000, "tf32": 16_000}
 
-HOST_SECONDS = 4.5e-5  # of one call through the frontend
+# A call costs the host some 50 us, which only other queued work can hide. So it has to gain more
+# than it could on a call this short.
+LEAST_SECONDS = 1.2e-5
 
 
 class Staging:
@@ -101,7 +103,9 @@ class Staging:
         seconds += 2 * sum(self.scratch) / finish.BYTES_PER_SECOND
         seconds += finish.LAUNCH_SECONDS * (len(self.before) + len(self.after))
         launches = (*self.before, call, *self.after)
-        return Candidate("cudnn", method, max(seconds, HOST_SECONDS), launches, tuple(self.scratch))
+        return Candidate(
+            "cudnn", method, max(seconds, LEAST_SECONDS), launches, tuple(self.scratch)
+        )
 
     def _padded(
         self, array: Array, pads: Pairs, flip: bool

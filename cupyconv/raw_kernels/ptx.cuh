@@ -142,7 +142,8 @@ DEVICE unsigned pack_halves(float low, float high) {
 template <bool HIGH>
 DEVICE float half_of_word(unsigned word) {
   float value;
-  if constexpr (HIGH) asm("{.reg .b16 h; mov.b32 {_, h}, %1; cvt.f32.f16 %0, h;}" : "=f"(value) : "r"(word));
+  if constexpr (HIGH)
+    asm("{.reg .b16 h; mov.b32 {_, h}, %1; cvt.f32.f16 %0, h;}" : "=f"(value) : "r"(word));
   else asm("{.reg .b16 h; mov.b32 {h, _}, %1; cvt.f32.f16 %0, h;}" : "=f"(value) : "r"(word));
   return value;
 }
@@ -157,6 +158,17 @@ DEVICE unsigned round_to_tf32(float value) {
 #endif
   return word;
 }
+
+// sm_90. On the two unsigned halves of each word.
+#define ON_PAIRS(name, instruction)                           \
+  DEVICE unsigned name(unsigned a, unsigned b) {              \
+    asm(instruction ".u16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); \
+    return a;                                                 \
+  }
+ON_PAIRS(larger_of_pairs, "max")
+ON_PAIRS(smaller_of_pairs, "min")
+ON_PAIRS(sum_of_pairs, "add")
+#undef ON_PAIRS
 
 // sm_80
 DEVICE unsigned largest_in_warp(unsigned value) {

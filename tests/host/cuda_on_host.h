@@ -264,6 +264,13 @@ template <bool HIGH>
 inline float half_of_word(unsigned word) {
   return half_to_float(word >> 16 * HIGH);
 }
+inline unsigned smaller_of_pairs(unsigned a, unsigned b) {
+  return ((a >> 16 < b >> 16 ? a : b) & 0xffff0000) | ((a << 16 < b << 16 ? a : b) & 0xffff);
+}
+inline unsigned larger_of_pairs(unsigned a, unsigned b) { return ~smaller_of_pairs(~a, ~b); }
+inline unsigned sum_of_pairs(unsigned a, unsigned b) {
+  return ((a >> 16) + (b >> 16)) << 16 | ((a + b) & 0xffff);
+}
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float subtract_unflushed(float a, float b) { return a - b; }
 
@@ -339,7 +346,8 @@ static void mma_f64_m8k4(double* d, double a0, double b0) {
 // A kernel's arguments are its arrays, then its record.
 template <class Params, class... Arguments, class... Known>
 static void call(void (*kernel)(Arguments...), void** arrays, const Params& p, Known... known) {
-  if constexpr (sizeof...(Known) + 1 < sizeof...(Arguments)) call(kernel, arrays + 1, p, known..., *arrays);
+  if constexpr (sizeof...(Known) + 1 < sizeof...(Arguments))
+    call(kernel, arrays + 1, p, known..., *arrays);
   else reinterpret_cast<void (*)(Known..., Params)>(kernel)(known..., p);
 }
 

@@ -97,7 +97,8 @@ static void arrive(u32 address) {
 }
 
 static void wait_for_phase(u32 barrier, int parity) {
-  host::wait_until([&] { return reinterpret_cast<host::Barrier*>(host::shared + barrier)->phase != parity; });
+  host::wait_until(
+      [&] { return reinterpret_cast<host::Barrier*>(host::shared + barrier)->phase != parity; });
 }
 
 static void copy_bulk(u32 to, const void* from, int bytes, u32 barrier) {

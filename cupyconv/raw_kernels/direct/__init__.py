@@ -8,11 +8,9 @@ are ranked by `cost`. The general kernel takes whatever they cannot, and the tin
 from __future__ import annotations
 
 import functools
-import math
-from dataclasses import replace
 
 from cupyconv.candidate import SCRATCH, Candidate, Card
-from cupyconv.lowering import Axis, Correlation, View
+from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels import finish, general
 from cupyconv.raw_kernels.direct import fourth_axis, late_taps, relayout
 from cupyconv.raw_kernels.direct.band_correlate import BandCorrelate
@@ -20,6 +18,7 @@ from cupyconv.raw_kernels.direct.band_weight_gradient import BandWeightGradient
 from cupyconv.raw_kernels.direct.method import Method, Offer
 from cupyconv.raw_kernels.direct.stencil_correlate import StencilCorrelate
 from cupyconv.raw_kernels.direct.stencil_weight_gradient import StencilWeightGradient
+from cupyconv.raw_kernels.typical import typical_of
 
 CORRELATE: tuple[type[Method], ...] = (StencilCorrelate, BandCorrelate)
 WEIGHT_GRADIENT: tuple[type[Method], ...] = (StencilWeightGradient, BandWeightGradient)
@@ -27,7 +26,6 @@ WEIGHT_GRADIENT: tuple[type[Method], ...] = (StencilWeightGradient, BandWeightGr
 MOST_WEIGHTS = 2**24  # of one filter; also bounds the steps that are compiled in
 MOST_THIN = 12  # more channels and more filters than this fill the tiles of gemm
 SHORTLIST = 8  # cuts of each method that are laid out exactly
-LEAST_ROUNDED, LEAST_ROUNDED_BATCH = 192, 8
 
 
 def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
@@ -65,7 +63,7 @@ def _tuned(c: Correlation, card: Card, count: int, scratch: int) -> list[Candida
     """Similar sizes keep to one kernel, which also shortens the search."""
     methods = WEIGHT_GRADIENT if c.weight_gradient else CORRELATE
     methods = tuple(method for method in methods if method.takes(c, card))
-    offers, typical = [], _typical(c) if count == 1 else None
+    offers, typical = [], typical_of(c) if count == 1 else None
     if typical and (like := _typical_offer(typical, card, methods)):
         method = type(like.method)(c, card, scratch)
         if method.traits() == like.method.traits():
@@ -85,32 +83,3 @@ def _offers(
 @functools.lru_cache(maxsize=256)
 def _typical_offer(c: Correlation, card: Card, methods: tuple[type[Method], ...]) -> Offer | None:
     return min(_offers(c, card, methods, SHORTLIST, SCRATCH), key=lambda o: o.seconds, default=None)
-
-
-def _typical(c: Correlation) -> Correlation | None:
-    """The problem with its large sizes rounded to powers of two; None if it has none.
-
-    Long strides keep only their alignment, which is all that the search asks of them.
-    """
-
-    def rounded(size: int, least: int) -> int:
-        return size if size < least else 1 << round(math.log2(size))
-
-    def stride(step: int) -> int:
-        return step if abs(step) < LEAST_ROUNDED else LEAST_ROUNDED + math.gcd(step, 16)
-
-    def view(v: View) -> View:
-        return v._replace(outer=stride(v.outer), group=stride(v.group), channel=stride(v.channel))
-
-    def axis(a: Axis) -> Axis:
-        outputs = rounded(a.outputs, LEAST_ROUNDED)
-        if a.outputs >= LEAST_ROUNDED:
-            a = a._replace(inputs=outputs * a.stride // a.up + 1, outputs=outputs)
-        return a._replace(x_stride=stride(a.x_stride), y_stride=stride(a.y_stride))
-
-    small = c.batch < LEAST_ROUNDED_BATCH and max(a.outputs for a in c.axes) < LEAST_ROUNDED
-    if small or c.folds:
-        return None
-    batch, axes = rounded(c.batch, LEAST_ROUNDED_BATCH), tuple(map(axis, c.axes))
-    limit = 1 << c.workspace_limit.bit_length() >> 1  # after a detour it varies with the sizes
-    return replace(c, batch=batch, axes=axes, x=view(c.x), y=view(c.y), workspace_limit=limit)

@@ -1,30 +1,94 @@
 """Corr3dMM and its gradients as implicit GEMM on tensor cores.
 
-`correlate` plans the forward pass and the input gradient, and `weight_gradient` the third pass.
-Both list the ways to cut up a problem (`search`), and rank them by `cost`.
+A *method* is a main loop, `mma` or `wgmma`, in one format. Each lists the ways to cut up a pass
+(`search`), and ranks them by its own cost model.
 """
 
 from __future__ import annotations
 
+import functools
+from dataclasses import replace
+from types import ModuleType
+from typing import Any, NamedTuple
+
 from cupyconv.candidate import Candidate, Card, UnsupportedError
 from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels import finish
-from cupyconv.raw_kernels.formats import format_for
-from cupyconv.raw_kernels.gemm import mma, wgmma
+from cupyconv.raw_kernels.formats import HALVES, SPLIT, Format, format_for
+from cupyconv.raw_kernels.gemm.mma import correlate as mma_correlate
+from cupyconv.raw_kernels.gemm.mma import weight_gradient as mma_weight_gradient
+from cupyconv.raw_kernels.gemm.search import Cut
+from cupyconv.raw_kernels.gemm.wgmma import correlate as wgmma_correlate
+from cupyconv.raw_kernels.gemm.wgmma import weight_gradient as wgmma_weight_gradient
+from cupyconv.raw_kernels.typical import typical_of
 
 # Offsets and coordinates have 64 bits, but the counts of channels, taps and tiles have 32.
 MAX_COUNT = 2**30
+MOST_TYPICAL_STEP = 8  # with longer dilations and strides, rounding could change a tile's lattice
+
+
+class Offer(NamedTuple):
+    planner: ModuleType
+    format: Format
+    cut: Cut[Any, Any]
 
 
 def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
+    """`count` of each method; or if that is 1, the best of all."""
     c.require_tuned_kind()
     c = c.in_three_axes()
     if max(c.channels * c.taps, c.filters) >= MAX_COUNT:
         raise UnsupportedError("takes fewer than 2**30 filters, and weights in each")
-    fmt = format_for(c, card)
-    found = wgmma.candidates(c, card, fmt, count) + mma.candidates(c, card, fmt, count)
+    if count == 1 and (typical := _typical(c)) and (like := _typical_offer(typical, card)):
+        for cut in like.planner.search(c, card, like.format, 1, like.cut):
+            candidate = _candidate(c, card, like._replace(cut=cut))
+            if candidate.planned_bytes <= c.workspace_limit:
+                return [candidate]
+    found = []
+    for offer in _offers(c, card, count):
+        found.append(_candidate(c, card, offer))
+        if count == 1 and found[-1].planned_bytes <= c.workspace_limit:
+            break
     if not found:
         raise UnsupportedError("would need too many blocks for this shape")
-    # The model ranks cuts, which all move the same arrays, and so leaves that out.
-    moving = c.bytes / finish.MEMORY_BYTES_PER_SECOND
-    return [f._replace(seconds=(f.seconds**3 + (1.2 * moving) ** 3) ** (1 / 3)) for f in found]
+    return found
+
+
+def forget() -> None:
+    _typical_offer.cache_clear()
+
+
+def _offers(c: Correlation, card: Card, count: int) -> list[Offer]:
+    fmt = format_for(c, card)
+    methods = [(mma_weight_gradient if c.weight_gradient else mma_correlate, fmt)]
+    if card.has_wgmma and fmt.parts == 1 and fmt.sum_bytes == 4:  # it has no float64
+        wgmma = wgmma_weight_gradient if c.weight_gradient else wgmma_correlate
+        methods += [(wgmma, each) for each in ((HALVES, SPLIT) if fmt == SPLIT else (fmt,))]
+    offers = [
+        Offer(planner, fmt, cut)
+        for planner, fmt in methods
+        for cut in planner.search(c, card, fmt, count, None)
+    ]
+    return sorted(offers, key=lambda offer: offer.cut.seconds)
+
+
+def _candidate(c: Correlation, card: Card, offer: Offer) -> Candidate:
+    # The models rank cuts, which all move the same arrays, and so leave that out.
+    moving = 1.2 * c.bytes / finish.MEMORY_BYTES_PER_SECOND
+    candidate: Candidate = offer.planner.candidate(c, card, offer.format, offer.cut)
+    return candidate._replace(seconds=(candidate.seconds**3 + moving**3) ** (1 / 3))
+
+
+def _typical(c: Correlation) -> Correlation | None:
+    """The last axis stays odd or even, since that decides on pairs and on merged phases."""
+    typical = typical_of(c)
+    if not typical or max(max(a.up, a.dilation) for a in c.axes) > MOST_TYPICAL_STEP:
+        return None
+    *outer, last = typical.axes
+    inputs, outputs = (n - (n - real) % 2 for n, real in zip(last[:2], c.axes[2][:2], strict=True))
+    return replace(typical, axes=(*outer, last._replace(inputs=inputs, outputs=outputs)))
+
+
+@functools.lru_cache(maxsize=256)
+def _typical_offer(c: Correlation, card: Card) -> Offer | None:
+    return next(iter(_offers(c, card, 1)), None)

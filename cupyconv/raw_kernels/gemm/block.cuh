@@ -20,5 +20,7 @@ constexpr int STAGERS = WGMMA ? 128 : THREADS;
 DEVICE int stager_id() { return WGMMA ? (threadIdx.x - THREADS) % STAGERS : threadIdx.x; }
 DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int warp_id() { return threadIdx.x / 32; }
-DEVICE int first_row_of_warp() { return ROW_WARPS > 1 ? warp_id() / COLUMN_WARPS * ROW_TILES * 16 : 0; }
+DEVICE int first_row_of_warp() {
+  return ROW_WARPS > 1 ? warp_id() / COLUMN_WARPS * ROW_TILES * 16 : 0;
+}
 DEVICE int first_column_of_warp() { return warp_id() % COLUMN_WARPS * COLUMN_TILES * 8; }

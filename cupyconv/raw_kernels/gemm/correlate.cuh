@@ -5,8 +5,8 @@
 // A *job* is ROWS filters and one tile of outputs. A *stage* is some chunks of channels and one box
 // of taps: that input patch and those packed filters, and one step for each chunk and tap.
 // A tile lies in one output phase, so a strided input gradient never meets an inserted zero.
-// Where the last axis has two phases, the planner may make them MERGED_PHASES rows of one tile, with
-// one patch and contiguous stores. On mma.sync both have to read the same inputs.
+// Where the last axis has two phases, the planner may make them MERGED_PHASES rows of one tile,
+// with one patch and contiguous stores. On mma.sync both have to read the same inputs.
 #pragma once
 #include "epilogue.cuh"
 #include "stager.cuh"

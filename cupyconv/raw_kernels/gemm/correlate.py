@@ -49,7 +49,7 @@ def unsplit_jobs(c: Correlation, fmt: Format, cuts: Cuts[Any]) -> Many:
     return jobs
 
 
-def are_countable(c: Correlation, fmt: Format, cuts: Cuts[Any]) -> Many:
+def are_countable(c: Correlation, fmt: Format, cuts: Cuts[Any]) -> Any:
     """Whether a cut's jobs and stages have 32-bit numbers, with room to step past the last."""
     return (unsplit_jobs(c, fmt, cuts) < 2**31 - 2**16) & (cuts.boxes * c.channels < 2**31)
 
@@ -113,7 +113,13 @@ class Correlate:
         """Whether each `width` values along a tile's fastest axis are contiguous and aligned."""
         c, phases = self._route.correlation, self.phases
         y, (*outer, last) = c.y, c.axes
-        counts = [y.offset, y.outer, y.group, *(a.y_stride for a in outer), self._route.split_stride]
+        counts = [
+            y.offset,
+            y.outer,
+            y.group,
+            *(a.y_stride for a in outer),
+            self._route.split_stride,
+        ]
         if self.rows_fastest:
             contiguous = y.channel == 1
             counts += [last.y_stride, c.filters]

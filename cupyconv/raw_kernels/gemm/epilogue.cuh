@@ -42,7 +42,8 @@ DEVICE void write_batch(const Scalars& scalars, TargetOf target, BiasedSum biase
 #pragma unroll
   for (int i = 0; i < SIZE; ++i) {
     targets[i] = target(i);
-    if (KEEPS_OLD && targets[i].present) vectors[i] = *reinterpret_cast<Vector*>(targets[i].address);
+    if (KEEPS_OLD && targets[i].present)
+      vectors[i] = *reinterpret_cast<Vector*>(targets[i].address);
   }
 #pragma unroll
   for (int i = 0; i < SIZE; ++i)
@@ -63,7 +64,8 @@ DEVICE void write_vectors(int first, int count, const Scalars& scalars, TargetOf
     write_batch<WIDTH, KEEPS_OLD, SIZE>(
         scalars, [&](int i) { return target(first + i); },
         [&](int i, int j) { return biased_sum(first + i, j); });
-  if constexpr (SIZE > 1) write_vectors<WIDTH, KEEPS_OLD, 1>(first, count, scalars, target, biased_sum);
+  if constexpr (SIZE > 1)
+    write_vectors<WIDTH, KEEPS_OLD, 1>(first, count, scalars, target, biased_sum);
 }
 
 // The most crews, each of enough lanes to cover `span`, among which `rows` divide in fours.
@@ -101,7 +103,8 @@ DEVICE void write_tile_by(const Destination& to, const Scalars& scalars, BiasedS
       Y* top = advance(plus_bytes(to.corner, to.offsets[column]), to.row_stride, first);
       i64 pitch = opaque(to.row_stride * i64(sizeof(Y)));
       write_vectors<WIDTH, KEEPS_OLD, smaller(BATCH, SHARE)>(
-          0, smaller(SHARE, to.rows - first), scalars, [&](int i) { return Target{plus_bytes(top, i * pitch), true}; },
+          0, smaller(SHARE, to.rows - first), scalars,
+          [&](int i) { return Target{plus_bytes(top, i * pitch), true}; },
           [&](int i, int j) { return biased_sum(first + i, column + j); });
     }
   }

@@ -9,9 +9,10 @@ import numpy as np
 
 from cupyconv.lowering import Correlation, View
 from cupyconv.raw_kernels.formats import Format
-from cupyconv.raw_kernels.parameters import Constants, ceil_div
+from cupyconv.raw_kernels.parameters import Constants
 
 MOST_DEPTH = 8
+FLOAT_PAIRS = 1
 
 
 class Operand(NamedTuple):
@@ -20,6 +21,7 @@ class Operand(NamedTuple):
     format: Format
     vectors: bool  # a chunk is contiguous and aligned
     pairs: bool  # so are two neighbours along the last axis
+    width: int  # of that axis
 
     @property
     def ragged(self) -> bool:
@@ -34,12 +36,15 @@ class Operand(NamedTuple):
     @property
     def instructions(self) -> float:
         """To load, encode and store that much."""
-        scale = 1.4 if self.pairs else 1
+        scale = 1 if not self.pairs else 1.4 if self.view.dtype.itemsize == 2 else 1.7
         return scale * self.format.stage_instructions - 2.5 * self.format.chunk * self.vectors
 
     def traffic(self, chunks: Any, rows: Any, columns: Any, span: Any) -> tuple[Any, Any]:
         """The lines and bytes of a patch whose rows hold `columns` cells, over `span` elements."""
-        channels, size = np.minimum(chunks * self.format.chunk, self.channels), self.view.dtype.itemsize
+        channels, size = (
+            np.minimum(chunks * self.format.chunk, self.channels),
+            self.view.dtype.itemsize,
+        )
         if abs(self.view.channel) == 1:
             cells, cell_bytes = rows * columns, np.maximum(channels * size, 32)
             return cells * np.ceil(cell_bytes / 128), cells * cell_bytes
@@ -65,7 +70,7 @@ class Operand(NamedTuple):
         """From chunk to chunk in shared memory."""
         if not self.vectors or chunks == 1:
             return cells
-        return cells + (ceil_div(8, chunks) - cells) % 8  # so that eight lanes meet eight banks
+        return cells + (math.ceil(8 / chunks) - cells) % 8  # so that eight lanes meet eight banks
 
     def constants(self, name: str, depth: int, rounds: int, runs: int = 1) -> Constants:
         paired = "PARTED_PAIRS" if runs > 1 else "PAIRS"
@@ -80,14 +85,17 @@ class Operand(NamedTuple):
 def input_of(c: Correlation, fmt: Format, may_pair: bool = False) -> Operand:
     last = c.axes[2]
     # The rows of a patch must have no gaps, whatever its tile.
-    dense = last.stride <= min(last.taps, 2) and (last.stride == 1 or last.dilation == 1)
-    strides = [axis.x_stride for axis in c.axes]
-    return _operand(c.x, c.channels, fmt, strides, last.inputs, may_pair and dense and not c.extends)
+    may_pair &= last.stride <= min(last.taps, 2) and (last.stride == 1 or last.dilation == 1)
+    # Wider elements gain only where a stride would have each line loaded twice.
+    may_pair &= c.x.dtype.itemsize in (2, 2 * last.stride * FLOAT_PAIRS) and not c.extends
+    return _operand(c.x, c.channels, fmt, [axis.x_stride for axis in c.axes], last.inputs, may_pair)
 
 
 def gradient_of(c: Correlation, fmt: Format, may_pair: bool = False) -> Operand:
     strides = [axis.y_stride for axis in c.axes]
-    return _operand(c.y, c.filters, fmt, strides, c.axes[2].outputs, may_pair)
+    return _operand(
+        c.y, c.filters, fmt, strides, c.axes[2].outputs, may_pair and c.y.dtype.itemsize == 2
+    )
 
 
 def _operand(
@@ -97,5 +105,5 @@ def _operand(
     aligned = math.gcd(fmt.chunk, outer, strides[2]) * size % 16 == view.misalignment == 0
     vectors = view.channel == 1 and aligned and channels % fmt.chunk == 0
     even = math.gcd(outer, view.channel, width) % 2 == view.misalignment % (2 * size) == 0
-    pairs = may_pair and strides[2] == 1 and even and size == 2 and not vectors
-    return Operand(view, channels, fmt, vectors, pairs)
+    pairs = may_pair and strides[2] == 1 and even and not vectors
+    return Operand(view, channels, fmt, vectors, pairs, width)

@@ -3,8 +3,8 @@
 // channels. A complex filter becomes two rows: they give the real and the imaginary part of y.
 // With MERGED_PHASES, each filter is that many in a row; correlate.cuh explains.
 //
-// For TwoHalves a first launch, which packs them as SplitFloat, NOTES each block's range. The second
-// reads those, scales the filters, and puts their whole range before the notes.
+// For TwoHalves a first launch, which packs them as SplitFloat, NOTES each block's range. The
+// second reads those, scales the filters, and puts their whole range before the notes.
 #include "../geometry.cuh"
 #include "window.cuh"
 
@@ -24,6 +24,7 @@ DEVICE T row_of(T value, int part) {
 }
 
 // Returns the range of the cell's values.
+template <class Format>  // so that only what this format uses is compiled
 DEVICE Range pack_cell(const Params& p, const W* w, Y* y, Index index, float scale) {
   // A warp takes 4 rows of 8 taps: whole sectors both in w and in the result.
   int row = index % 4;
@@ -49,15 +50,16 @@ DEVICE Range pack_cell(const Params& p, const W* w, Y* y, Index index, float sca
 #pragma unroll
   for (int c = 0; c < CHUNK; ++c)
     elements[c] = load(w + w_at + c * p.w.channel, filter < p.filters && channel + c < p.channels);
-  Operand values[Format::CHANNELS];
+  typename Format::Operand values[Format::CHANNELS];
 #pragma unroll
   for (int c = 0; c < CHUNK; ++c)
     set_channel(values, c, row_of(conjugate_if<CONJUGATE_W>(convert<Value>(elements[c])), row % 2));
   Range range;
-  if constexpr (NOTES || SCALES)
-    for (Operand& value : values) range.add(convert<float>(value)), value = convert<Operand>(convert<float>(value) * scale);
+  if constexpr (NOTES) range.add(values);
+  if constexpr (SCALES)
+    for (Operand& value : values) value = convert<Operand>(convert<float>(value) * scale);
   Encoded words;
-  Format::encode<true, false, true>(values, words);
+  Format::template encode<true, false, true>(values, words);
   store_units(words, to, PACKED_ROWS);
   return range;
 }
@@ -81,7 +83,8 @@ KERNEL_WITH(gemm_pack_filters, MORE_ARRAYS, PACK_THREADS) {
     if (blockIdx.x + threadIdx.x == 0) ranges[0] = range;
   }
   Index index = Index(blockIdx.x) * PACK_THREADS + int(threadIdx.x);
-  if (index < p.cells) range = pack_cell(p, w, y, index, SCALES ? power_of_two(range.exponent(0)) : 1);
+  if (index < p.cells)
+    range = pack_cell<Format>(p, w, y, index, SCALES ? power_of_two(range.exponent(0)) : 1);
   if constexpr (NOTES) {
     range = of_block(range);
     if (threadIdx.x == 0) ranges[1 + blockIdx.x] = range;

@@ -52,7 +52,7 @@ class Packed(NamedTuple):
         return height.taps * width.taps, width.taps, 1
 
     def launch(self, card: Card, ranges: int = NOTHING, notes: int = 0) -> Launch:
-        """Given the array `ranges`, it reads so many `notes` there; or if none, it writes its own."""
+        """It reads so many `notes` from the array `ranges`; or if none, it writes its own there."""
         c, fmt = self.c, self.format
         params = [self.bytes // fmt.cell_bytes, c.filters, c.channels, notes]
         params += divisor(ceil_div(c.filters * fmt.parts, self.rows))

@@ -31,7 +31,7 @@ DEVICE int take(int& number, const SmallDivisor& base) {
 
 struct Patch {
   PatchAxis axis[4];
-  Count rows, cells;          // in one chunk
+  Count rows, cells;           // in one chunk
   SmallDivisor chunks, pitch;  // each chunk starts `pitch` cells after the last
   SmallDivisor loads;          // that bring one row of one channel
   i64 channel_stride;

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -52,7 +51,9 @@ def _tiles(batch: int, sizes: tuple[int, ...], capacity: Capacity) -> set[Tile]:
     return {(face[0], face[1], face[2] * h, face[3] * w) for face in faces}
 
 
-def _unstacked_tiles(batch: int, sizes: tuple[int, ...], capacity: int, multiple: int, heights: tuple[int, ...]) -> set[Tile]:
+def _unstacked_tiles(
+    batch: int, sizes: tuple[int, ...], capacity: int, multiple: int, heights: tuple[int, ...]
+) -> set[Tile]:
     """Tiles of at most `capacity` positions, and of a multiple of `multiple`."""
     depth, height, width = sizes
     widths = {min(w, capacity) for w in (8, 16, 32, 64, capacity) if w < 2 * width}
@@ -77,8 +78,8 @@ def _unstacked_tiles(batch: int, sizes: tuple[int, ...], capacity: int, multiple
 
 
 @functools.lru_cache(maxsize=256)
-def _boxes(filter_axes: tuple[tuple[int, int, int], ...]) -> tuple[list[Box], Many]:
-    """Boxes for axes of (taps, stride, dilation): as records, and as (field, axis, 1, box).
+def _boxes(filter_axes: tuple[tuple[int, int, int], ...]) -> list[Box]:
+    """Boxes for axes of (taps, stride, dilation).
 
     Taps a stride apart read the same residue of the input, so on the first axes a box may take
     only those, which shrinks its patch.
@@ -96,8 +97,13 @@ def _boxes(filter_axes: tuple[tuple[int, int, int], ...]) -> tuple[list[Box], Ma
                 shift = dilation * step * runs // stride if runs < size else 0
                 box.append(BoxAxis(step, size, step * ceil_div(taps, step * size), runs, shift))
             found.add(tuple(reversed(box)))
-    ordered = sorted(found)
-    return ordered, np.array(ordered, float).transpose(2, 1, 0)[:, :, None, :]
+    return sorted(found)
+
+
+@functools.lru_cache(maxsize=256)
+def _box_table(boxes: tuple[Box, ...]) -> Many:
+    """As (field, axis, 1, box)."""
+    return np.array(boxes, float).transpose(2, 1, 0)[:, :, None, :]
 
 
 @functools.lru_cache(maxsize=64)
@@ -117,20 +123,27 @@ class Cuts(Generic[Block]):
     """Every block with every box and every tile of the capacities that it asks for."""
 
     def __init__(
-        self, c: Correlation, capacities: dict[Block, tuple[Capacity, ...]]
+        self,
+        c: Correlation,
+        capacities: dict[Block, tuple[Capacity, ...]],
+        like: Cut[Block, Any] | None = None,
     ) -> None:
+        """Or only the cut `like`, which was found for a similar problem."""
         axes = lattices(c)
         sizes = tuple(axis.outputs for axis in axes)
-        self._blocks = tuple(capacities)
-        self._boxes, (_, size, count, runs, shift) = _boxes(tuple(axis[2:] for axis in axes))
         self._tiles: list[Tile] = []
-        places = {}
-        for wanted in set(capacities.values()):
-            tiles = sorted(
-                set().union(*[_tiles(c.batch, sizes, most) for most in wanted])
-            )
-            places[wanted] = len(self._tiles), len(self._tiles) + len(tiles)
-            self._tiles += tiles
+        places: dict[tuple[Capacity, ...], tuple[int, int]] = {}
+        if like:
+            capacities, places[()] = {like.block: ()}, (0, 1)
+            self._tiles, self._boxes = [like.tile], [like.box]
+        else:
+            self._boxes = _boxes(tuple(axis[2:] for axis in axes))
+            for wanted in set(capacities.values()):
+                tiles = sorted(set().union(*[_tiles(c.batch, sizes, most) for most in wanted]))
+                places[wanted] = len(self._tiles), len(self._tiles) + len(tiles)
+                self._tiles += tiles
+        self._blocks = tuple(capacities)
+        _, size, count, runs, shift = _box_table(tuple(self._boxes))
 
         tile = np.array(self._tiles, float).T[:, :, None]
         cells = np.minimum(runs * (tile[1:] + (size - 1) // runs * shift), size * tile[1:])
@@ -153,8 +166,9 @@ class Cuts(Generic[Block]):
     def prune(self, feasible: Many) -> None:
         """Keep the feasible cuts, less those whose box is far smaller than it could be."""
         wanted = feasible & (4 * self.taps >= self.taps.max(initial=0, where=feasible))
-        self._pair, self._which_block = self._pair[wanted], self._which_block[wanted]
-        self._gather()
+        if not wanted.all():
+            self._pair, self._which_block = self._pair[wanted], self._which_block[wanted]
+            self._gather()
 
     def _gather(self) -> None:
         table = _block_table(self._blocks).take(self._which_block, axis=1)
@@ -166,18 +180,20 @@ class Cuts(Generic[Block]):
         self.cells = self.rows * self.columns  # of the input patch, for one chunk
         self.row_span = run * self._stride  # the elements from one end of its rows to the other
 
-    def cheapest(self, seconds: Many, counts: Counts, count: int) -> Iterator[Cut[Block, Counts]]:
+    def cheapest(self, seconds: Many, counts: Counts, count: int) -> list[Cut[Block, Counts]]:
         """The best cut of each block, then the next best of each, and so on, up to `count`."""
         order = np.argsort(seconds, kind="stable")
         if count > 1:
             blocks = self._which_block[order]
             ranks = np.tril(blocks[:, None] == blocks).sum(axis=1)
             order = order[np.argsort(ranks, kind="stable")]
+        found = []
         for i in order[np.isfinite(seconds[order])][:count]:
             tile, box = divmod(int(self._pair[i]), len(self._boxes))
             chosen = counts._make([int(field[i]) for field in counts])
             block = self._blocks[self._which_block[i]]
-            yield Cut(float(seconds[i]), block, self._tiles[tile], self._boxes[box], chosen)
+            found.append(Cut(float(seconds[i]), block, self._tiles[tile], self._boxes[box], chosen))
+        return found
 
 
 def soft_maximum(a: Many, b: Many) -> Many:

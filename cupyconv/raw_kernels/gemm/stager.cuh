@@ -56,8 +56,7 @@ class Stager {
     for (int first = stager_id();;) {
       if constexpr (SCALES) add_to(range);
       if (has_extremes()) store<LEFT, TRANSPOSED, true>(first, put, scale);
-      // The test also keeps the compiler from holding plain and scaled values at once.
-      else if (!SCALES || range.is_finite()) store<LEFT, TRANSPOSED, false>(first, put, scale);
+      else store<LEFT, TRANSPOSED, false>(first, put, scale);
       first += DEPTH * STAGERS;
       if (!ROUNDS || first >= items()) return range;
       fetch(first);
@@ -131,7 +130,7 @@ class Stager {
     for (int i = 0; i < DEPTH * (1 + PAIRED); ++i) {
       Operand values[Format::CHANNELS];
       operands(i % DEPTH, i >= DEPTH, values);
-      for (Operand value : values) range.add(convert<float>(value));
+      range.add(values);
     }
   }
 
@@ -188,5 +187,6 @@ class Stager {
 
 // The usual `put`: each unit goes to its slice.
 DEVICE auto into_slices(Unit* first_cell, int slice_pitch) {
-  return [=](int cell, const Encoded& words) { store_units(words, first_cell + cell, slice_pitch); };
+  return
+      [=](int cell, const Encoded& words) { store_units(words, first_cell + cell, slice_pitch); };
 }

@@ -108,12 +108,17 @@ class Tiling:
         for axis, lattice, outputs, part in zip(c.axes, self.lattices, tile[1:], box, strict=True):
             runs, length = part.runs, outputs + (part.size - 1) // part.runs * part.shift
             if part.size * outputs < runs * length:
-                runs, length = part.size, outputs  # the taps lie so far apart that they share nothing
+                runs, length = (
+                    part.size,
+                    outputs,
+                )  # the taps lie so far apart that they share nothing
             inputs.append(PatchAxis(runs, length, part.step * lattice.dilation, lattice.stride))
             self._outputs.append(PatchAxis(1, outputs, 0, lattice.stride * axis.up // axis.stride))
             self.tiles *= lattice.phases * ceil_div(lattice.outputs, outputs)
         last = c.axes[2]
-        even = math.gcd(last.before, tile[3] * last.stride) % 2 == 0 and last.up == box[2].boxes == 1
+        even = (
+            math.gcd(last.before, tile[3] * last.stride) % 2 == 0 and last.up == box[2].boxes == 1
+        )
         self.input = Patch(inputs, x, chunks, odd=not even)
 
     def output(self, y: Operand, chunks: int) -> Patch:

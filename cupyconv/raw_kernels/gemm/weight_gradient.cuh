@@ -145,7 +145,8 @@ struct Job {
   DEVICE void write(const Params& p, Epilogue& e, Y* dw, const Scalars& scalars) const {
     Y* corner = dw + p.dw.at(filter, group, channel) + split * p.split_stride;
     write_tile<FILTERS, COLUMNS / PARTS>(
-        {corner, filters, channels * box.taps(), p.dw.outer, e.offsets, p.writes_vectors != 0}, scalars,
+        {corner, filters, channels * box.taps(), p.dw.outer, e.offsets, p.writes_vectors != 0},
+        scalars,
         [&](int row, int column) { return sum_at<Value>(e.tile, row * PARTS, column * PARTS); });
   }
 };

@@ -22,9 +22,11 @@ WAVES = np.array([[1], [2], [3]])  # more may fill the card better
 BLOCK_CYCLES = 700  # for each 16 x 8 sums of a further block: writing them, and adding them up
 
 
-def are_countable(c: Correlation, cuts: Cuts[Any]) -> Many:
+def are_countable(c: Correlation, cuts: Cuts[Any]) -> Any:
     """Whether a cut's tiles and blocks have 32-bit numbers."""
-    return (cuts.tiles < 2**31 - 2**16) & (cuts.boxes * (c.channels * c.filters * c.groups) < 2**31 * 16)
+    return (cuts.tiles < 2**31 - 2**16) & (
+        cuts.boxes * (c.channels * c.filters * c.groups) < 2**31 * 16
+    )
 
 
 def octets_per_chunk(c: Correlation, fmt: Format) -> int:

@@ -70,7 +70,13 @@ class Block(NamedTuple):
         return registers - self.row_tiles * per_row_tile - LOOP_REGISTERS
 
     def main_loop(
-        self, name: str, fmt: Format, column_tiles: int, constants: Constants, patch_cell: int, jobs: int
+        self,
+        name: str,
+        fmt: Format,
+        column_tiles: int,
+        constants: Constants,
+        patch_cell: int,
+        jobs: int,
     ) -> MainLoop:
         constants = {
             **constants,

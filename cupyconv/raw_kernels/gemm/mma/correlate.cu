@@ -115,6 +115,8 @@ KERNEL(gemm_correlate, THREADS, BLOCKS_PER_SM) {
   if (threadIdx.x < job.filters(p)) e.bias[threadIdx.x] = job.bias_of(p, bias, threadIdx.x);
   __syncthreads();
   write_tile<FILTERS, COLUMNS * MERGED_PHASES>(
-      {job.corner(p, y), job.filters(p), positions * MERGED_PHASES, p.y.channel, e.offsets, p.writes_vectors != 0}, p.scalars,
+      {job.corner(p, y), job.filters(p), positions * MERGED_PHASES, p.y.channel, e.offsets,
+       p.writes_vectors != 0},
+      p.scalars,
       [&](int row, int column) { return sum_at<Value>(e.tile, row, column) + e.bias[row]; });
 }

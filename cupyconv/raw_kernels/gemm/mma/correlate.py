@@ -51,13 +51,14 @@ class Counts(NamedTuple):
     depth: Any
 
 
-def candidates(c: Correlation, card: Card, fmt: Format, count: int) -> list[Candidate]:
+def search(
+    c: Correlation, card: Card, fmt: Format, count: int, like: Cut[Block, Counts] | None
+) -> list[Cut[Block, Counts]]:
     merged, x = correlate.merge_phases(c), operand.input_of(c, fmt)
     blocks = suitable(SHAPES[fmt.registers_per_sum], TIERS, fmt, card, merged.filters)
-    cuts = Cuts(merged, {block: (Capacity(block.columns),) for block in blocks})
+    cuts = Cuts(merged, {block: (Capacity(block.columns),) for block in blocks}, like)
     cuts.prune((_room(x, cuts) >= 1) & correlate.are_countable(merged, fmt, cuts))
-    best = cuts.cheapest(*_estimate(merged, card, x, cuts), count)
-    return [_candidate(c, card, x, cut) for cut in best]
+    return cuts.cheapest(*_estimate(merged, card, x, cuts), count)
 
 
 def _room(x: Operand, cuts: Cuts[Block]) -> Many:
@@ -79,7 +80,10 @@ def _estimate(c: Correlation, card: Card, x: Operand, cuts: Cuts[Block]) -> tupl
     column_tiles = block.column_tiles * (1 - fewer / 8)
 
     blocks, all_stages = correlate.unsplit_jobs(c, fmt, cuts), cuts.boxes * parts
-    packed, filling = pack.packed_bytes(c, fmt, rows), card.multiprocessors * block.resident / blocks
+    packed, filling = (
+        pack.packed_bytes(c, fmt, rows),
+        card.multiprocessors * block.resident / blocks,
+    )
     stages, splits = correlate.share_stages(c, all_stages, filling, packed)
 
     steps = all_chunks * c.taps / math.prod(axis.up for axis in c.axes) / all_stages  # on average
@@ -98,11 +102,11 @@ def _estimate(c: Correlation, card: Card, x: Operand, cuts: Cuts[Block]) -> tupl
     return seconds, Counts(column_tiles, chunks, splits, loads.depth)
 
 
-def _candidate(c: Correlation, card: Card, x: Operand, cut: Cut[Block, Counts]) -> Candidate:
+def candidate(c: Correlation, card: Card, fmt: Format, cut: Cut[Block, Counts]) -> Candidate:
     seconds, block, tile, box, counts = cut
     route = finish.route(c, card, counts.splits, SCRATCH + 1)
-    merged, fmt = correlate.merge_phases(route.correlation), x.format
-    tiling = Tiling(merged, tile, box, x, counts.chunks)
+    merged = correlate.merge_phases(route.correlation)
+    tiling = Tiling(merged, tile, box, operand.input_of(c, fmt), counts.chunks)
     work = correlate.Correlate(route, merged, tiling, block.rows, counts.splits)
     packed = pack.Packed(merged, fmt, block.rows, SCRATCH, phases=work.phases)
     steps = counts.chunks * tiling.taps
@@ -111,7 +115,9 @@ def _candidate(c: Correlation, card: Card, x: Operand, cut: Cut[Block, Counts]) 
         **tiling.input.constants("X", block.threads, counts.depth),
         "WRITE_WIDTH": min(work.widest, 4),
     }
-    loop = block.main_loop("correlate", fmt, counts.column_tiles, constants, steps * block.rows, work.jobs)
+    loop = block.main_loop(
+        "correlate", fmt, counts.column_tiles, constants, steps * block.rows, work.jobs
+    )
     launches = (packed.launch(card), work.launch(card, loop, packed), *route.launches)
     method = tiling.explain("mma.sync", block.rows, counts.splits)
     return Candidate("gemm", method, seconds, launches, (packed.bytes, *route.scratch))

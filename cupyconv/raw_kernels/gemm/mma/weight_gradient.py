@@ -39,13 +39,16 @@ class Counts(NamedTuple):
     dy_depth: Any
 
 
-def candidates(c: Correlation, card: Card, fmt: Format, count: int) -> list[Candidate]:
+def search(
+    c: Correlation, card: Card, fmt: Format, count: int, like: Cut[Block, Counts] | None
+) -> list[Cut[Block, Counts]]:
     operands = operand.input_of(c, fmt), operand.gradient_of(c, fmt)
     blocks = suitable(SHAPES[fmt.registers_per_sum], TIERS, fmt, card, c.filters)
-    cuts = Cuts(c, dict.fromkeys(blocks, tuple([Capacity(n, fmt.step) for n in TILE_CAPACITIES])))
+    cuts = Cuts(
+        c, dict.fromkeys(blocks, tuple([Capacity(n, fmt.step) for n in TILE_CAPACITIES])), like
+    )
     cuts.prune((_room(c, *operands, cuts) >= 1) & weight_gradient.are_countable(c, cuts))
-    best = cuts.cheapest(*_estimate(c, card, *operands, cuts), count)
-    return [_candidate(c, card, *operands, cut) for cut in best]
+    return cuts.cheapest(*_estimate(c, card, *operands, cuts), count)
 
 
 def _room(c: Correlation, x: Operand, dy: Operand, cuts: Cuts[Block]) -> Many:
@@ -98,11 +101,10 @@ def _estimate(
     return seconds, Counts(column_tiles, chunks, splits, x.depth, dy.depth)
 
 
-def _candidate(
-    c: Correlation, card: Card, x: Operand, dy: Operand, cut: Cut[Block, Counts]
-) -> Candidate:
+def candidate(c: Correlation, card: Card, fmt: Format, cut: Cut[Block, Counts]) -> Candidate:
     seconds, block, tile, box, counts = cut
-    tiling, fmt = Tiling(c, tile, box, x, counts.chunks), x.format
+    tiling = Tiling(c, tile, box, operand.input_of(c, fmt), counts.chunks)
+    dy = operand.gradient_of(c, fmt)
     route = finish.route(c.swapped(), card, counts.splits, SCRATCH)
     work = weight_gradient.WeightGradient(route, tiling, dy, block.rows, counts.splits)
     constants = work.sum_constants(fmt.chains)
@@ -113,4 +115,6 @@ def _candidate(
         "weight_gradient", fmt, counts.column_tiles, constants, patch_cell, work.jobs
     )
     method = tiling.explain("mma.sync", block.rows, counts.splits)
-    return Candidate("gemm", method, seconds, (work.launch(card, loop), *route.launches), route.scratch)
+    return Candidate(
+        "gemm", method, seconds, (work.launch(card, loop), *route.launches), route.scratch
+    )

@@ -114,7 +114,17 @@ class Block(NamedTuple):
         return MainLoop(
             (f"gemm/wgmma/{name}.cu", f"wgmma_{name}"),
             constants,
-            [*divisor(counts[0]), *counts[1:], buffers, pitch, patch_cell, slice_pitch, *rows[1:], *divisor(stack_pitch), 0],
+            [
+                *divisor(counts[0]),
+                *counts[1:],
+                buffers,
+                pitch,
+                patch_cell,
+                slice_pitch,
+                *rows[1:],
+                *divisor(stack_pitch),
+                0,
+            ],
             counts[0],
             STAGERS * (self.consumers + self.teams),
             self.ring_start + 16 * max(buffers * pitch, least_units),

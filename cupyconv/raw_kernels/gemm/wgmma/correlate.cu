@@ -38,7 +38,8 @@ DEVICE void copy_filters(const Ring& ring, const Unit* packed, const Steps& tabl
   int step = lane_id() * (STAGERS / 32) + stager_id() / 32;
   if (step >= steps) return;
   u32 buffer = shared_address(ring.units());
-  copy_bulk(buffer + step * BYTES, packed + i64(table.filter[step]) * PACKED_TAP, BYTES, ring.full());
+  copy_bulk(buffer + step * BYTES, packed + i64(table.filter[step]) * PACKED_TAP, BYTES,
+            ring.full());
   ring.offsets()[step] = buffer + table.offset[step];
 }
 
@@ -67,14 +68,9 @@ DEVICE void produce(const Params& p, const X* x, const W* w, u8* marks, int w_ex
       if (steps == 0) ring.wait_until_free();
 #pragma unroll 1
       for (bool again = false; steps > 0; again = true) {
-#ifndef NO_LOAD
         job.start(p, input, x, chunk);
-#endif
         ring.wait_until_free();
         if (!again) copy_filters(ring, job.packed(p, w, chunk), boxes[table].steps, steps);
-#ifdef NO_LOAD
-        break;
-#endif
         Range range = input.finish<false, false>(
             into_slices(ring.units() + p.layout.patch_cell, p.layout.slice_pitch), scales[0]);
         if (!SCALES || scales.judge({range}, factor) != scales.AGAIN) break;
@@ -88,9 +84,6 @@ DEVICE void consume(const Params& p, const Bias* bias, Y* y, u8* marks) {
   Ring ring(p.layout);
   Retired retired;
   WgmmaLoop<TapWalk> loop(p.layout, TapWalk(p), retired);
-#ifdef STAGGER
-  if (warp_id() >= 4) { ring.wait_until_full(); long long t = clock64(); while (clock64() - t < STAGGER * (warp_id() / 4)) {} }
-#endif
   for_each_job(p, marks, [&](int index, u8* mark) {
     loop.sums.clear();
     bool whole = true;
@@ -98,9 +91,6 @@ DEVICE void consume(const Params& p, const Bias* bias, Y* y, u8* marks) {
     for (int left = Job(p, index).end_stage(p) - Job(p, index).first_stage(p); left > 0; --left)
       whole &= loop.consume(ring);
     if (SCALES && threadIdx.x == 0) *mark = !whole;
-#ifdef NO_WRITE
-    whole = loop.sums.recent[0] == 1.2345e30f;
-#endif
     if (!whole) return;
     Job job(p, opaque(index));
     if (keeps_old(p.scalars)) write_sums<true>(p, job, loop.sums, bias, y);

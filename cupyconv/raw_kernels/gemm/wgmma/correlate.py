@@ -31,8 +31,8 @@ STEP_TABLE = 128
 LOOP_REGISTERS = 28  # a consumer's addresses and counters
 MOST_STEP_TAPS = 8  # along the last axis, for its phases to be merged
 MOST_NOTES = 8192  # every block that packs TwoHalves reads them all
-# Each link of a chain truncates the sum. Where the type allows more, code size is the limit.
-LONGEST_SHORT_CHAIN, LONGEST_CHAIN = 10, 27
+LONGEST_SHORT_CHAIN = 10  # each link truncates the sum
+LONGEST_CHAIN, MOST_PRODUCTS = 27, 112  # of any chain, for the sake of the time to compile it
 
 
 class Counts(NamedTuple):
@@ -43,25 +43,36 @@ class Counts(NamedTuple):
     slide: Any
 
 
-def candidates(c: Correlation, card: Card, fmt: Format, count: int) -> list[Candidate]:
-    if fmt == HALVES and pack.packed_bytes(c, SPLIT, 16) > MOST_NOTES * pack.THREADS * SPLIT.cell_bytes:
+def search(
+    c: Correlation, card: Card, fmt: Format, count: int, like: Cut[Block, Counts] | None
+) -> list[Cut[Block, Counts]]:
+    if (
+        fmt == HALVES
+        and pack.packed_bytes(c, SPLIT, 16) > MOST_NOTES * pack.THREADS * SPLIT.cell_bytes
+    ):
         return []
     merged = correlate.merge_phases(c, MOST_STEP_TAPS)
     x, phases = operand.input_of(merged, fmt, may_pair=True), merged.filters // c.filters
     blocks = _blocks(fmt, c.filters, phases)
-    cuts = Cuts(merged, {block: (Capacity(block.columns, stack=block.tiles),) for block in blocks})
+    cuts = Cuts(
+        merged, {block: (Capacity(block.columns, stack=block.tiles),) for block in blocks}, like
+    )
     whole_steps = cuts.box_width >= (phases > 1) * merged.axes[2].taps
     feasible = (_room(c, merged, card, x, cuts) >= 1) & correlate.are_countable(merged, fmt, cuts)
     cuts.prune(feasible & whole_steps)
-    best = cuts.cheapest(*_estimate(c, merged, card, x, cuts), count)
-    return [_candidate(c, card, x, cut) for cut in best]
+    return cuts.cheapest(*_estimate(c, merged, card, x, cuts), count)
 
 
-def _block(fmt: Format, rows: int, tiles: int, consumers: int, teams: int) -> Block | None:
+def _block(
+    fmt: Format, rows: int, tiles: int, consumers: int, teams: int, phases: int = 1
+) -> Block | None:
     at_once = max(128 // (fmt.short_sets * rows), 1) if fmt.short_chains else tiles
-    batch = 1 if fmt == HALVES else 4 if rows <= 32 else 3 if fmt.short_chains and at_once == 1 else 2
+    batch = (
+        1 if fmt == HALVES else 4 if rows <= 32 else 3 if fmt.short_chains and at_once == 1 else 2
+    )
     sums = (tiles + fmt.short_sets * min(at_once, tiles)) * rows // 2
     need = sums + 8 * batch * max(fmt.short_sets, 1) + LOOP_REGISTERS
+    need += 8 * (fmt == HALVES and phases > 1)  # its chains differ in length
     registers = share_registers(consumers, teams, need)
     start = ring_start(STEP_TABLE, 2 * teams * 8 * (PATCH_TABLE + STEP_TABLE))
     return registers and Block(rows, tiles, consumers, teams, *registers, at_once, batch, start)
@@ -77,21 +88,27 @@ def _blocks(fmt: Format, filters: int, phases: int) -> tuple[Block, ...]:
         most = max(min(2 * sums // rows, 8), 1)
         half = max(most // 2, 1)
         shapes = (most, 2, 1), (most, 2, 2), (half, 2, 2), (half, 3, 1), (most * 3 // 2, 2, 1)
-        found += [_block(fmt, rows, *shape) for shape in shapes if shape[0] <= 8]
+        found += [_block(fmt, rows, *shape, phases) for shape in shapes if shape[0] <= 8]
     return tuple(dict.fromkeys(filter(None, found)))
 
 
 def _filter_cells(c: Correlation, merged: Correlation, cuts: Cuts[Block]) -> Many:
     """For one chunk of a stage. Merged phases have only the taps of c."""
-    cells: Many = cuts.taps * cuts.block.rows * (c.taps * c.filters / (merged.taps * merged.filters))
+    cells: Many = (
+        cuts.taps * cuts.block.rows * (c.taps * c.filters / (merged.taps * merged.filters))
+    )
     return cells
 
 
 def _room(c: Correlation, merged: Correlation, card: Card, x: Operand, cuts: Cuts[Block]) -> Many:
     """How many chunks a stage could hold."""
     cells = _filter_cells(c, merged, cuts) + cuts.cells + x.most_padding
-    room = np.minimum(cuts.block.buffer_cells(card, x.format.planes) / cells, STEP_TABLE / cuts.taps)
-    chunks: Many = np.floor(np.minimum(room, x.chunks_in_table(PATCH_TABLE - cuts.columns, cuts.rows)))
+    room = np.minimum(
+        cuts.block.buffer_cells(card, x.format.planes) / cells, STEP_TABLE / cuts.taps
+    )
+    chunks: Many = np.floor(
+        np.minimum(room, x.chunks_in_table(PATCH_TABLE - cuts.columns, cuts.rows))
+    )
     return chunks
 
 
@@ -112,7 +129,9 @@ def _estimate(
     # On average, since phases and the last box may have fewer taps.
     steps = all_chunks * merged.taps / math.prod(axis.up for axis in merged.axes) / all_stages
     filter_cells = _filter_cells(c, merged, cuts) * (steps / cuts.taps)
-    slide = np.where((block.tiles > 1) & stacks_up(lattices(merged)[1].outputs, block.tiles), cuts.slide, 1)
+    slide = np.where(
+        (block.tiles > 1) & stacks_up(lattices(merged)[1].outputs, block.tiles), cuts.slide, 1
+    )
     together = np.minimum(block.at_once, block.tiles)
     fragments = steps * block.tiles * (together + slide - 1) / (together * slide)
     last = merged.axes[2]
@@ -131,21 +150,20 @@ def _estimate(
     return seconds, Counts(chunks, splits, slide)
 
 
-def _candidate(c: Correlation, card: Card, x: Operand, cut: Cut[Block, Counts]) -> Candidate:
+def candidate(c: Correlation, card: Card, fmt: Format, cut: Cut[Block, Counts]) -> Candidate:
     block, splits = cut.block, cut.counts.splits
-    if x.format != HALVES:
+    if fmt != HALVES:
         route = finish.route(c, card, splits, SCRATCH + 1)
-        main = _Main(route, card, x, cut, SCRATCH)
+        main = _Main(route, card, fmt, cut, SCRATCH)
         launches, scratch = [main.packed.launch(card), main.launch()], [main.packed.bytes]
     else:
         ranges, marks = SCRATCH + 2, SCRATCH + 3
         route = finish.route(c, card, splits, SCRATCH + 4)
-        main = _Main(route, card, x, cut, SCRATCH)
+        main = _Main(route, card, fmt, cut, SCRATCH)
         # The same tile and as many chunks, which have half the channels in the same bytes.
         spare = _block(SPLIT, *block[:3], 1)
         assert spare is not None
-        x = x._replace(format=SPLIT)
-        redo = _Main(route, card, x, cut._replace(block=spare), SCRATCH + 1)
+        redo = _Main(route, card, SPLIT, cut._replace(block=spare), SCRATCH + 1)
         launches = [
             redo.packed.launch(card, ranges),
             main.packed.launch(card, ranges, redo.packed.blocks),
@@ -163,15 +181,18 @@ class _Main:
     """The launch of correlate.cu in one format, and the filters that it needs."""
 
     def __init__(
-        self, route: finish.Route, card: Card, x: Operand, cut: Cut[Block, Counts], array: int
+        self, route: finish.Route, card: Card, fmt: Format, cut: Cut[Block, Counts], array: int
     ) -> None:
         self._card, self._cut, c = card, cut, route.correlation
         merged, block = correlate.merge_phases(c, MOST_STEP_TAPS), cut.block
+        x = operand.input_of(merged, fmt, may_pair=True)
         self.tiling = Tiling(merged, cut.tile, cut.box, x, cut.counts.chunks)
-        self._work = work = correlate.Correlate(route, merged, self.tiling, block.rows, cut.counts.splits)
+        self._work = work = correlate.Correlate(
+            route, merged, self.tiling, block.rows, cut.counts.splits
+        )
         width = block.rows // work.phases
         row_group = 2 if not work.rows_fastest else 4 if width % 32 else 8
-        self.packed = pack.Packed(c, x.format, width, array, row_group)
+        self.packed = pack.Packed(c, fmt, width, array, row_group)
         self._blocks = min(work.jobs, card.multiprocessors)
         self.marks = self._blocks * ceil_div(work.jobs, self._blocks)
 
@@ -190,7 +211,10 @@ class _Main:
         steps = counts.chunks * self.tiling.taps // (box[2].size if work.phases > 1 else 1)
         terms = ceil_div(step_taps, work.phases)
         longest = (LONGEST_SHORT_CHAIN if fmt.short_chains else LONGEST_CHAIN) // terms
-        chains = tuple(range(max(longest, counts.slide) // counts.slide * counts.slide, 0, -counts.slide))
+        longest = min(longest, MOST_PRODUCTS // (block.tiles * step_taps))
+        chains = tuple(
+            range(max(longest, counts.slide) // counts.slide * counts.slide, 0, -counts.slide)
+        )
         constants = {
             **work.sum_constants(chains, steps, terms),
             **block.stager_constants("X", self.tiling.input),

@@ -20,21 +20,23 @@ from cupyconv.raw_kernels.gemm.operand import Operand
 from cupyconv.raw_kernels.gemm.search import Many, soft_maximum
 from cupyconv.raw_kernels.gemm.wgmma.block import STAGERS, Block
 
-TENSOR = 0.55  # one row of a 64-column product, which the port feeds in half that time
-FRAGMENT = 18.0  # ldmatrix, for four warps
-CONFLICT = 8.0  # more for one that straddles two rows of a patch
-FLUSH = 0.2  # for each sum and step, adding up short chains
-PORT_LINE = 1.0  # a line of L1 that loads touch
-SECTOR = 1.5  # of the result
-SUM = 0.05
-HANDOVER = 150.0  # of a stage
-JOB = 800.0
-ROUND = 800.0  # waiting for loads
-INSTRUCTION = 2.5  # a team has one warp on each scheduler
-TABLES = 600.0
-MISS = 3.0  # shared memory leaves L1 room for few lines in flight
-BYTE = 0.035  # from L2, with all multiprocessors loading
-START = 4000.0
+TENSOR = 0.48  # one row of a 64-column product, which the port feeds in half that time
+FRAGMENT = 21.0  # ldmatrix, for four warps
+BATCH = 30.0
+PRODUCT = 11.0
+CONFLICT = 13.0  # more for one that straddles two rows of a patch
+FLUSH = 0.88  # for each sum and step, adding up short chains
+PORT_LINE = 1.2  # a line of L1 that loads touch
+SECTOR = 0.7  # of the result
+SUM = 0.0019
+HANDOVER = 68.0  # of a stage
+JOB = 2300.0
+ROUND = 930.0  # waiting for loads
+INSTRUCTION = 5.2  # a team has one warp on each scheduler
+TABLES = 220.0
+MISS = 2.0  # shared memory leaves L1 room for few lines in flight
+BYTE = 0.024  # from L2, with all multiprocessors loading
+START = 7700.0
 
 
 class Products(NamedTuple):
@@ -49,11 +51,16 @@ class Products(NamedTuple):
 def products(
     block: Block, fmt: Format, rows: Many, fragments: Many, steps: Many, width: Many, run: int
 ) -> Products:
-    """From a consumer's `rows` of products and its `fragments`, each of which gathers `run` cells."""
+    """From a consumer's `rows` of products, and its `fragments` of `run` cells in a row."""
     fragments = fragments * (block.consumers * fmt.planes)
     straddling = (width % run != 0) * np.minimum(run / width, 1) * fragments
     flushes = fmt.short_sets * np.ceil(steps / 9) * block.tiles * block.rows
-    return Products(rows * (block.consumers * (3 if fmt == HALVES else fmt.planes)), fragments, straddling, flushes)
+    return Products(
+        rows * (block.consumers * (3 if fmt == HALVES else fmt.planes)),
+        fragments,
+        straddling,
+        flushes,
+    )
 
 
 class Loads(NamedTuple):
@@ -66,14 +73,24 @@ class Loads(NamedTuple):
     stored_bytes: Many
 
 
-def loads(operand: Operand, block: Block, chunks: Any, rows: Many, columns: Many, span: Many) -> Loads:
+def loads(
+    operand: Operand, block: Block, chunks: Any, rows: Many, columns: Many, span: Many
+) -> Loads:
     """For a patch whose rows hold `columns` cells, spread over `span` elements."""
     fmt = operand.format
-    per_thread = np.ceil(chunks * rows * (columns / 2 + 0.5 if operand.pairs else columns) / STAGERS)
+    per_thread = np.ceil(
+        chunks * rows * (columns / 2 + 0.5 if operand.pairs else columns) / STAGERS
+    )
     depth = operand.depth(per_thread, block.load_registers(fmt))
     rounds = np.ceil(per_thread / depth)
     instructions = rounds * depth * operand.instructions
     lines, volume = operand.traffic(chunks, rows, columns, span)
+    if abs(operand.view.channel) != 1:  # whole rows of the array run on into one another
+        lines = np.where(span >= operand.width, np.minimum(lines, volume / 128), lines)
+    if operand.pairs:  # there may be too few registers for even one load
+        instructions = np.where(
+            block.load_registers(fmt) < operand.registers_per_load - 8, np.inf, instructions
+        )
     return Loads(rounds, instructions, lines, volume, chunks * rows * columns * fmt.cell_bytes)
 
 
@@ -101,14 +118,23 @@ def seconds(block: Block, card: Card, fmt: Format, work: Work) -> Many:
     jobs, stages, products, loads, copied, sums, sectors = work
     port = products.rows / 4 + FRAGMENT * products.fragments + CONFLICT * products.straddling
     port += (loads.stored_bytes + copied) / 128 + PORT_LINE * loads.lines
-    multiplying = soft_maximum(TENSOR * products.rows, port) + FLUSH * products.flushes + HANDOVER
+    # With few products in a batch, a consumer also waits for its own fragments.
+    alone = products.rows * (0.5 + PRODUCT / block.rows) + BATCH * products.fragments / block.batch
+    alone /= block.consumers
+    multiplying = (
+        soft_maximum(soft_maximum(TENSOR * products.rows, port), alone)
+        + FLUSH * products.flushes
+        + HANDOVER
+    )
     consumers = stages * multiplying + SECTOR * sectors + SUM * sums + JOB
 
     path = ROUND * loads.rounds + INSTRUCTION * loads.instructions + TABLES
     memory = MISS * loads.lines + BYTE * (loads.bytes + copied)
     producers = stages * soft_maximum(path / block.teams, memory)
 
-    cycles = np.ceil(jobs / card.multiprocessors) * soft_maximum(consumers, producers) + path + START
+    cycles = (
+        np.ceil(jobs / card.multiprocessors) * soft_maximum(consumers, producers) + path + START
+    )
     launches = 2 if fmt == HALVES else 1
     time: Many = cycles / finish.CLOCK + launches * finish.LAUNCH_SECONDS
     return time

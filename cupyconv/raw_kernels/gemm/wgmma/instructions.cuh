@@ -81,17 +81,18 @@ DEVICE void wgmma(float* d, u32* a, u64 b, bool adds) {
 #define SUMS_80 SUMS_64, FOUR(32), FOUR(36)
 #define SUMS_96 SUMS_80, FOUR(40), FOUR(44)
 #define SUMS_128 SUMS_96, FOUR(48), FOUR(52), FOUR(56), FOUR(60)
-#define ISSUE(n, types, transposed)                                                          \
-  asm volatile("{.reg .pred adds; setp.ne.u32 adds, %5, 0; wgmma.mma_async.sync.aligned.m64n" \
-               #n types " {" PLACES_##n "}, {%0,%1,%2,%3}, %4, adds, 1, 1" transposed ";}"   \
-               : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), "+r"(flag), SUMS_##n)
-#define FOR_WIDTH(n)                                                           \
-  if constexpr (N == n) {                                                      \
-    if constexpr (same<T, float>) ISSUE(n, "k8.f32.tf32.tf32", "");            \
+#define ISSUE(n, types, transposed)                                                           \
+  asm volatile(                                                                               \
+      "{.reg .pred adds; setp.ne.u32 adds, %5, 0; wgmma.mma_async.sync.aligned.m64n" #n types \
+      " {" PLACES_##n "}, {%0,%1,%2,%3}, %4, adds, 1, 1" transposed ";}"                      \
+      : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), "+r"(flag), SUMS_##n)
+#define FOR_WIDTH(n)                                                                    \
+  if constexpr (N == n) {                                                               \
+    if constexpr (same<T, float>) ISSUE(n, "k8.f32.tf32.tf32", "");                     \
     else if constexpr (same<T, Half> && TRANSPOSED) ISSUE(n, "k16.f32.f16.f16", ", 1"); \
-    else if constexpr (same<T, Half>) ISSUE(n, "k16.f32.f16.f16", ", 0");      \
-    else if constexpr (TRANSPOSED) ISSUE(n, "k16.f32.bf16.bf16", ", 1");       \
-    else ISSUE(n, "k16.f32.bf16.bf16", ", 0");                                 \
+    else if constexpr (same<T, Half>) ISSUE(n, "k16.f32.f16.f16", ", 0");               \
+    else if constexpr (TRANSPOSED) ISSUE(n, "k16.f32.bf16.bf16", ", 1");                \
+    else ISSUE(n, "k16.f32.bf16.bf16", ", 0");                                          \
   }
   static_assert(N % 16 == 0 && (N <= 96 || N == 128));
   FOR_WIDTH(16) FOR_WIDTH(32) FOR_WIDTH(48) FOR_WIDTH(64) FOR_WIDTH(80) FOR_WIDTH(96) FOR_WIDTH(128)

@@ -11,13 +11,25 @@
 //   LAST_TILES      the tiles that the last consumer uses
 //   begin(ring)     starts a stage
 //   next<LENGTH>()  the next LENGTH grains, as a chain. For COUNT tiles from `first` on, that has
-//                   fragments<COUNT>(), address<COUNT>(first, k) and products<COUNT>(k, multiply)
+//                   fragments<COUNT>(), address<COUNT>(first, k) and products<COUNT, K>(multiply)
 #pragma once
 #include "../sums.cuh"
 #include "../window.cuh"
 #include "ring.cuh"
 
 constexpr int TILES = COLUMN_TILES / 2, TILE_SUMS = ROWS / 2;  // a warp's, and a lane's in each
+
+template <int N>
+struct Constant {
+  static constexpr int VALUE = N;
+};
+
+// The compiler declines to unroll the longest of these loops, and the sums would then leave the
+// registers.
+template <int FIRST, int END, class Body>
+DEVICE void unrolled(Body body) {
+  if constexpr (FIRST < END) body(Constant<FIRST>{}), unrolled<FIRST + 1, END>(body);
+}
 
 template <class Walk>
 class WgmmaLoop {
@@ -32,9 +44,6 @@ class WgmmaLoop {
     constexpr int LENGTH = CHAIN / Walk::GRAIN;
     Stage stage = ring.wait_until_full();
     int grains = u32(stage.steps) / Walk::GRAIN;
-#ifdef NO_MMA
-    grains = 0;
-#endif
     walk.begin(ring);
 #pragma unroll 1
     for (; grains >= LENGTH; grains -= LENGTH) take<LENGTH>(stage.factor);
@@ -55,28 +64,30 @@ class WgmmaLoop {
   Walk walk;
   bool is_last = uniform(warp_id()) >= WARPS - 4;  // of the consumers
 
-  // Gathers PLANES planes from FIRST_PLANE on, and issues `multiply(fragments, sum, unit, is_first)`.
-  // While a batch runs, the next one is gathered.
-  // It recurses, because the compiler declines to unroll so long a loop.
-  template <int COUNT, int FIRST_PLANE, int PLANES, int FIRST = 0, class Chain, class Multiply>
+  // Gathers PLANES planes from FIRST_PLANE on, and issues `multiply(fragments, sum, unit,
+  // is_first)`. While a batch runs, the next one is gathered.
+  template <int COUNT, int FIRST_PLANE, int PLANES, class Chain, class Multiply>
   DEVICE void issue(const Chain& chain, int first_tile, Multiply multiply) const {
-    constexpr int SIZE = smaller(BATCH_SIZE, Chain::template fragments<COUNT>() - FIRST);
-    if constexpr (SIZE > 0) {
-      int plane_bytes = 2 * sizeof(Unit) * int(layout.slice_pitch);
-      u32 a[SIZE][PLANES][4];
+    constexpr int FRAGMENTS = Chain::template fragments<COUNT>();
+    int plane_bytes = 2 * sizeof(Unit) * int(layout.slice_pitch);
+    unrolled<0, (FRAGMENTS + BATCH_SIZE - 1) / BATCH_SIZE>([&](auto batch) {
+      constexpr int FIRST = batch.VALUE * BATCH_SIZE, END = smaller(FIRST + BATCH_SIZE, FRAGMENTS);
+      u32 a[BATCH_SIZE][PLANES][4];
 #pragma unroll
-      for (int i = 0; i < SIZE * PLANES; ++i)
-        load_matrices<4, Walk::TRANSPOSED>(a[i / PLANES][i % PLANES],
-            chain.template address<COUNT>(first_tile, FIRST + i / PLANES) + (FIRST_PLANE + i % PLANES) * plane_bytes);
+      for (int i = 0; i < (END - FIRST) * PLANES; ++i)
+        load_matrices<4, Walk::TRANSPOSED>(
+            a[i / PLANES][i % PLANES],
+            chain.template address<COUNT>(first_tile, FIRST + i / PLANES) +
+                (FIRST_PLANE + i % PLANES) * plane_bytes);
       open_products();
-#pragma unroll
-      for (int i = 0; i < SIZE; ++i)
-        chain.template products<COUNT>(
-            FIRST + i, [&](int sum, u32 unit, bool is_first) { multiply(a[i], sum, unit, is_first); });
+      unrolled<FIRST, END>([&](auto k) {
+        auto& fragment = a[k.VALUE % BATCH_SIZE];
+        chain.template products<COUNT, k.VALUE>(
+            [&](int sum, u32 unit, bool is_first) { multiply(fragment, sum, unit, is_first); });
+      });
       close_products();
       wait_for_products<1>();
-      issue<COUNT, FIRST_PLANE, PLANES, FIRST + SIZE>(chain, first_tile, multiply);
-    }
+    });
   }
 
   template <class T>

@@ -1,7 +1,8 @@
 // The weight gradient's walk over a tile's positions; see loop.cuh.
 //
-// To slide, it goes down a strip of the tile, one step wide and CHAIN high. A warp's tiles then come
-// in groups of SLIDE, the taps along that axis, which meet the same row of x at different rows of dy.
+// To slide, it goes down a strip of the tile, one step wide and CHAIN high. A warp's tiles then
+// come in groups of SLIDE, the taps along that axis, which meet the same row of x at different rows
+// of dy.
 #pragma once
 #include "loop.cuh"
 #include "../weight_gradient.cuh"
@@ -35,13 +36,14 @@ class PositionWalk {
       return octets[first / SLIDE + k % (COUNT / SLIDE)] + offsets[k / (COUNT / SLIDE)];
     }
 
-    template <int COUNT, class Multiply>
-    DEVICE void products(int k, Multiply multiply) const {
-#pragma unroll
-      for (int j = 0; j < SLIDE; ++j) {
-        int tile = k % (COUNT / SLIDE) * SLIDE + j, step = k / (COUNT / SLIDE) - j;
-        if (0 <= step && step < STEPS) multiply(tile * TILE_SUMS, unit + step * step_units, step == 0);
-      }
+    template <int COUNT, int K, class Multiply>
+    DEVICE void products(Multiply multiply) const {
+      unrolled<0, SLIDE>([&](auto j) {
+        constexpr int GROUPS = COUNT / SLIDE, TILE = K % GROUPS * SLIDE + j.VALUE,
+                      ROW = K / GROUPS - j.VALUE;
+        if constexpr (0 <= ROW && ROW < STEPS)
+          multiply(TILE * TILE_SUMS, unit + ROW * step_units, ROW == 0);
+      });
     }
   };
 

@@ -33,7 +33,8 @@ struct ClusterValue {
         column((ROWS_FASTEST ? i / ROW_GROUP : i) / MERGED_PHASES % 2) {}
 
   DEVICE Sum in(const Sums& sums, int tile, int group) const {
-    int first = tile * TILE_SUMS + phase * FILTERS / 2 + group * 2 * ROW_GROUP + filter / 2 * 4 + filter % 2;
+    int first = tile * TILE_SUMS + phase * FILTERS / 2 + group * 2 * ROW_GROUP + filter / 2 * 4 +
+                filter % 2;
     Sum own = sums.total(first + 2 * column);
     if (!PAIRED) return own;
     Sum other = sums.total(first + 2 - 2 * column);
@@ -51,7 +52,8 @@ DEVICE void write_sums(const Params& p, const Job& job, const Sums& sums, const 
     Y* top = job.corner(p, y) + first * p.y.channel;
     Value biases[ROW_GROUP];
 #pragma unroll
-    for (int f = 0; f < ROW_GROUP; ++f) biases[f] = job.bias_of(p, f < filters ? bias : nullptr, first + f);
+    for (int f = 0; f < ROW_GROUP; ++f)
+      biases[f] = job.bias_of(p, f < filters ? bias : nullptr, first + f);
 #pragma unroll
     for (int t = 0; t < TILES; ++t)
       write_batch<WRITE_WIDTH, KEEPS_OLD, ClusterValue::COUNT / WRITE_WIDTH>(

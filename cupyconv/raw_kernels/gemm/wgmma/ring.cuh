@@ -2,7 +2,8 @@
 //
 // The first THREADS threads are the consumers. After them come TEAMS teams of producers, which
 // take the stages in turn, so that one team's loads are in flight while the other stores. Stages
-// go round a ring of buffers. Each has a barrier that says it is full, and one that says it is free.
+// go round a ring of buffers. Each has a barrier that says it is full, and one that says it is
+// free.
 #pragma once
 #include "../../geometry.cuh"
 #include "../block.cuh"
@@ -16,7 +17,7 @@ struct Layout {
   Count patch_cell, slice_pitch;                // of the input patch
   Count depth_pitch, octet_pitch, plane_pitch;  // dy's Pitches
   Divisor stack_pitch;  // positions from one of a warp's fragments to the next, in a correlation
-  Count zero;  // which the compiler cannot know
+  Count zero;           // which the compiler cannot know
 };
 
 // To the next square along the sum, along the rows, and in the next plane.
@@ -31,7 +32,8 @@ struct Stage {
 
 constexpr int ALL_THREADS = THREADS + TEAMS * STAGERS;
 
-// The start of dynamic shared memory. The kernel's own tables follow, and at RING_START the buffers.
+// The start of dynamic shared memory. The kernel's own tables follow, and at RING_START the
+// buffers.
 struct Control {
   u64 full[MOST_BUFFERS], free[MOST_BUFFERS];
   Stage stages[MOST_BUFFERS];
@@ -56,7 +58,8 @@ class Ring {
   DEVICE explicit Ring(const Layout& layout) : layout(layout) {}
 
   DEVICE Unit* units() const {
-    return reinterpret_cast<Unit*>(dynamic_shared() + RING_START) + buffer * int(layout.buffer_pitch);
+    return reinterpret_cast<Unit*>(dynamic_shared() + RING_START) +
+           buffer * int(layout.buffer_pitch);
   }
   DEVICE u32 first_unit() const { return shared_address(units()) / sizeof(Unit); }
   DEVICE int* offsets() const { return control().offsets[buffer]; }

@@ -1,8 +1,9 @@
 // float32 as TwoHalves is the faster format, but it has little range; see ../window.cuh.
 //
 // Producers scale each stage as the last one suggests, and note its range as they go. If that does
-// not fit, they stage it again with its own scale. What fits no scale they *mark* and leave out, and
-// a second launch (REDOES) does just the marked work, as SplitFloat. Mostly that finds nothing to do.
+// not fit, they stage it again with its own scale. What fits no scale they *mark* and leave out,
+// and a second launch (REDOES) does just the marked work, as SplitFloat. Mostly that finds nothing
+// to do.
 #pragma once
 #include "../window.cuh"
 #include "ring.cuh"

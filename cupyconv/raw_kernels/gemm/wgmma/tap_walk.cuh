@@ -40,25 +40,24 @@ class TapWalk {
              k / SPAN % SHIFTS * int(sizeof(Unit));
     }
 
-    template <int COUNT, class Multiply>
-    DEVICE void products(int k, Multiply multiply) const {
-      constexpr int SPAN = COUNT + SLIDE - 1;
-#pragma unroll
-      for (int j = SLIDE - 1; j >= 0; --j)
-#pragma unroll
-        for (int tap = 0; tap < STEP_TAPS; ++tap) {
-          int tile = k % SPAN - j, step = k / SPAN / SHIFTS * SLIDE + j;
-          if (tile < 0 || tile >= COUNT || shift_of(tap) != k / SPAN % SHIFTS) continue;
-          multiply(tile * TILE_SUMS + (tap + FIRST_PHASE) % MERGED_PHASES * N / 2,
-                   unit + (step * STEP_TAPS + tap) * PACKED_TAP, step == 0 && tap < MERGED_PHASES);
-        }
+    template <int COUNT, int K, class Multiply>
+    DEVICE void products(Multiply multiply) const {
+      unrolled<0, SLIDE * STEP_TAPS>([&](auto i) {
+        constexpr int SPAN = COUNT + SLIDE - 1, J = SLIDE - 1 - i.VALUE / STEP_TAPS,
+                      TAP = i.VALUE % STEP_TAPS;
+        constexpr int TILE = K % SPAN - J, STEP = K / SPAN / SHIFTS * SLIDE + J;
+        if constexpr (0 <= TILE && TILE < COUNT && shift_of(TAP) == K / SPAN % SHIFTS)
+          multiply(TILE * TILE_SUMS + (TAP + FIRST_PHASE) % MERGED_PHASES * N / 2,
+                   unit + (STEP * STEP_TAPS + TAP) * PACKED_TAP, STEP == 0 && TAP < MERGED_PHASES);
+      });
     }
   };
 
   DEVICE explicit TapWalk(const Params& p) {
     int cell = cell_of_column(p, position_of(p, lane_id() % 8, lane_id() & 8));
     foot = opaque(int((lane_id() / 16 * p.layout.slice_pitch + cell) * sizeof(Unit)));
-    stack_bytes = sizeof(Unit) * (STACK_AXIS == 3 ? int(p.layout.stack_pitch.value) : p.tiling.input.columns());
+    stack_bytes = sizeof(Unit) *
+                  (STACK_AXIS == 3 ? int(p.layout.stack_pitch.value) : p.tiling.input.columns());
   }
 
   static DEVICE Pitches pitches() { return {N, 8, 2 * N}; }

@@ -52,24 +52,21 @@ DEVICE void produce(const Params& p, const X* x, const W* dy, u8* marks, int tea
     float factor = 1;
     Range ranges[2];
     do {
-#ifndef NO_LOAD
       job.start_input(p, input, x);
       if (BOTH_AT_ONCE) job.start_gradient(p, gradient, dy);
-#endif
       ring.wait_until_free();
-#ifndef NO_LOAD
       ranges[0] = input.finish<false, true>(
           into_slices(ring.units() + p.layout.patch_cell, p.layout.slice_pitch), scales[0]);
       if (!BOTH_AT_ONCE) job.start_gradient(p, gradient, dy);
       ranges[1] = gradient.finish<true, false>(
           [&](int cell, const Encoded& words) { put_gradient(p, ring.units(), cell, words); },
           scales[1]);
-#endif
     } while (SCALES && scales.judge(ranges, factor) == scales.AGAIN);
     // With an even number of buffers, or one team, each buffer is always the same team's.
     bool owned = TEAMS == 1 || p.layout.buffers % 2 == 0;
     if (!(owned && whole && were_whole >> ring.buffer & 1))
-      Tile(p.tiling, opaque(index)).list_offsets(p.tiling, shared_address(ring.units()), ring.offsets());
+      Tile(p.tiling, opaque(index))
+          .list_offsets(p.tiling, shared_address(ring.units()), ring.offsets());
     were_whole = (were_whole & ~(1 << ring.buffer)) | whole << ring.buffer;
     publish_stores();
     ring.hand_over({empty || factor == 0 ? 0 : int(p.tiling.output.cells) / STEP, factor});

@@ -43,21 +43,28 @@ class Counts(NamedTuple):
     splits: Any
 
 
-def candidates(c: Correlation, card: Card, fmt: Format, count: int) -> list[Candidate]:
+def search(
+    c: Correlation, card: Card, fmt: Format, count: int, like: Cut[Block, Counts] | None
+) -> list[Cut[Block, Counts]]:
     operands = operand.input_of(c, fmt, may_pair=True), operand.gradient_of(c, fmt, may_pair=True)
     middle = c.axes[1]
     slides = middle.stride == 1 and middle.taps <= MOST_SLIDE and not fmt.short_chains
     blocks = _blocks(card, fmt, c.filters, middle.taps if slides else 1)
     capacities = tuple([Capacity(n, fmt.step) for n in TILE_CAPACITIES])
-    cuts = Cuts(c, dict.fromkeys(blocks, capacities))
-    strips = (cuts.width % fmt.step == 0) & (cuts.height >= LEAST_STRIP) & (cuts.height <= MOST_STRIP)
+    cuts = Cuts(c, dict.fromkeys(blocks, capacities), like)
+    strips = (
+        (cuts.width % fmt.step == 0) & (cuts.height >= LEAST_STRIP) & (cuts.height <= MOST_STRIP)
+    )
     suits = (cuts.block.slide == 1) | (strips & (cuts.slide == cuts.block.slide))
-    cuts.prune((_room(c, card, *operands, cuts) >= 1) & suits & weight_gradient.are_countable(c, cuts))
-    best = cuts.cheapest(*_estimate(c, card, *operands, cuts), count)
-    return [_candidate(c, card, *operands, cut) for cut in best]
+    cuts.prune(
+        (_room(c, card, *operands, cuts) >= 1) & suits & weight_gradient.are_countable(c, cuts)
+    )
+    return cuts.cheapest(*_estimate(c, card, *operands, cuts), count)
 
 
-def _block(fmt: Format, rows: int, tiles: int, consumers: int, teams: int, slide: int = 1) -> Block | None:
+def _block(
+    fmt: Format, rows: int, tiles: int, consumers: int, teams: int, slide: int = 1
+) -> Block | None:
     at_once = max(32 // rows, 1) if fmt.short_chains else tiles
     batch = 1 if fmt == HALVES else (4 if rows <= 32 else 2) // min(slide, 2)
     sums = (tiles + fmt.short_sets * min(at_once, tiles)) * rows // 2
@@ -65,7 +72,9 @@ def _block(fmt: Format, rows: int, tiles: int, consumers: int, teams: int, slide
     need = sums + 8 * batch * max(fmt.short_sets, 1) + max(addresses + LOOP_REGISTERS, 26)
     registers = share_registers(consumers, teams, need)
     start = ring_start(STEP_TABLE, 4 * 8 * PATCH_TABLE)
-    return registers and Block(rows, tiles, consumers, teams, *registers, at_once, batch, start, slide)
+    return registers and Block(
+        rows, tiles, consumers, teams, *registers, at_once, batch, start, slide
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -79,7 +88,7 @@ def _blocks(card: Card, fmt: Format, filters: int, slide: int) -> tuple[Block, .
         ]
         if slide > 1:
             found += [
-                _block(fmt, rows, tiles, consumers, 2, slide) or _block(fmt, rows, tiles, consumers, 1, slide)
+                _block(fmt, rows, tiles, consumers, 2, slide)
                 for tiles in range(slide, MOST_TILES + 1, slide)
                 for consumers in (2, 3, 4, 5)
             ]
@@ -129,13 +138,18 @@ def _estimate(
         cost.loads(dy, block, block.rows / fmt.step, dy_rows, cuts.width, cuts.width),
         strict=True,
     )
-    tiles = block.tiles - _spare_tiles(block, chunks * cuts.taps * octets_per_chunk(c, fmt)) / block.consumers
+    tiles = (
+        block.tiles
+        - _spare_tiles(block, chunks * cuts.taps * octets_per_chunk(c, fmt)) / block.consumers
+    )
     fragments = steps * tiles * (cuts.height + block.slide - 1) / (cuts.height * block.slide)
     sums = block.rows * chunks * fmt.chunk * cuts.taps
     work = cost.Work(
         jobs * splits,
         stages,
-        cost.products(block, fmt, steps * tiles * block.rows, fragments, steps, cuts.width, fmt.step // 2),
+        cost.products(
+            block, fmt, steps * tiles * block.rows, fragments, steps, cuts.width, fmt.step // 2
+        ),
         cost.Loads(*[a + b for a, b in both]),
         0 * stages,
         sums,
@@ -147,31 +161,33 @@ def _estimate(
     return seconds, Counts(chunks, splits)
 
 
-def _candidate(
-    c: Correlation, card: Card, x: Operand, dy: Operand, cut: Cut[Block, Counts]
-) -> Candidate:
+def candidate(c: Correlation, card: Card, fmt: Format, cut: Cut[Block, Counts]) -> Candidate:
     seconds, block, tile, box, (chunks, splits) = cut
-    scales = x.format == HALVES
+    scales = fmt == HALVES
     route = finish.route(c.swapped(), card, splits, SCRATCH + scales)
-    tiling = Tiling(c, tile, box, x, chunks)
-    launches = [_launch(route, card, tiling, dy, block, splits, SCRATCH if scales else NOTHING)]
+    tiling = Tiling(c, tile, box, operand.input_of(c, fmt, may_pair=True), chunks)
+    launches = [_launch(route, card, tiling, block, splits, SCRATCH if scales else NOTHING)]
     scratch = [launches[0].blocks * ceil_div(tiling.tiles, splits)] * scales
     if scales:
         # The same tile and channels take twice the room, so there may be just one buffer.
         spare = _block(SPLIT, *block[:3], 1)
         assert spare is not None
-        twice = Tiling(c, tile, box, x._replace(format=SPLIT), 2 * chunks)
-        launches += [_launch(route, card, twice, dy._replace(format=SPLIT), spare, splits, SCRATCH)]
+        twice = Tiling(c, tile, box, operand.input_of(c, SPLIT, may_pair=True), 2 * chunks)
+        launches += [_launch(route, card, twice, spare, splits, SCRATCH)]
     method = tiling.explain("wgmma", block.rows, splits)
-    return Candidate("gemm", method, seconds, (*launches, *route.launches), (*scratch, *route.scratch))
+    return Candidate(
+        "gemm", method, seconds, (*launches, *route.launches), (*scratch, *route.scratch)
+    )
 
 
 def _launch(
-    route: finish.Route, card: Card, tiling: Tiling, dy: Operand, block: Block, splits: int, marks: int
+    route: finish.Route, card: Card, tiling: Tiling, block: Block, splits: int, marks: int
 ) -> Launch:
+    c = route.correlation.swapped()
+    dy = operand.gradient_of(c, tiling.input.operand.format, may_pair=True)
     work = weight_gradient.WeightGradient(route, tiling, dy, block.rows, splits)
     patches = tiling.input, work.gradient
-    octets = tiling.input.chunks * tiling.taps * octets_per_chunk(route.correlation.swapped(), dy.format)
+    octets = tiling.input.chunks * tiling.taps * octets_per_chunk(c, dy.format)
     in_flight = sum(ceil_div(p.loads, STAGERS) * p.operand.registers_per_load for p in patches)
     constants = {
         **work.sum_constants(CHAINS if block.slide == 1 else tiling.tile[2:3]),
