@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import itertools
 import statistics
 import sys
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from typing import NamedTuple
 import cupy as cp
 
 import cupyconv as cc
-from benchmarks import measure, signals, workloads
+from benchmarks import chart, measure, signals, workloads
 from benchmarks.workloads import AnyRow, SignalRow
 
 
@@ -70,16 +69,19 @@ def report(results: list[Result]) -> None:
             f"{r.error:9.1e}{r.scratch / 1e6:11.1f}{measure.floor_seconds(row) / r.seconds:8.0%}"
             + ("" if r.accurate else "  WRONG")
         )
-
-    def column(result: Result) -> tuple[str, str, str]:
-        return result.row.family, result.row.precision, result.row.layout
-
     print("\nGeometric mean, and the worst row:")
-    for key, group in itertools.groupby(sorted(results, key=column), column):
-        speedups = [result.speedup for result in group]
+    for key, speedups in by_column(results).items():
         print(
             f"  {' '.join(key):28}{statistics.geometric_mean(speedups):6.2f}x{min(speedups):7.2f}x"
         )
+
+
+def by_column(results: list[Result]) -> dict[tuple[str, str, str], list[float]]:
+    """The speed-ups of each family, precision and layout."""
+    speedups: dict[tuple[str, str, str], list[float]] = {}
+    for r in results:
+        speedups.setdefault((r.row.family, r.row.precision, r.row.layout), []).append(r.speedup)
+    return speedups
 
 
 def main() -> int:
@@ -103,6 +105,7 @@ def main() -> int:
         help="use the stored time, time the stored winner again, or time every peer; "
         "a row with no stored time is always raced",
     )
+    parser.add_argument("--chart", metavar="FILE", help="draw the speed-ups, as PNG, SVG or PDF")
     args = parser.parse_args()
     rows = list(workloads.rows(args.names, args.precision, args.layout, args.passes))
     name = cp.cuda.runtime.getDeviceProperties(cp.cuda.Device().id)["name"].decode()
@@ -112,6 +115,8 @@ def main() -> int:
         results.append(run(row, args.algo, args.peers))
         print(f"{done}/{len(rows)}", *row[1:5], f"{results[-1].speedup:.2f}x", file=sys.stderr)
     report(results)
+    if args.chart:
+        chart.draw(by_column(results), name, args.chart)
     return 0 if all(result.accurate for result in results) else 1
 
 

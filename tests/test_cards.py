@@ -48,6 +48,7 @@ def compile_for(kernel, arch):
     nvrtc.nvrtcDestroyProgram(program)
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
     assert b"registers" in log
+    assert b"Performance Loss" not in log  # such as wgmma taken one at a time
     return sum(map(int, re.findall(rb"(\d+) bytes smem", log)))
 
 
