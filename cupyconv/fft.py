@@ -15,8 +15,8 @@ from cupyconv.raw_kernels.direct import relayout
 from cupyconv.raw_kernels.parameters import ceil_div
 from cupyconv.raw_kernels.spectral import fused, pieces, search
 
-# FFT spreads its error over a tile, so "auto" keeps it for filters where it gains much.
-LEAST_TAPS_FOR_AUTO, LEAST_GAIN_FOR_AUTO = 49, 1.25
+# FFT spreads its error over a tile, so "auto" keeps it for filters where it clearly gains.
+LEAST_TAPS_FOR_AUTO, LEAST_GAIN_FOR_AUTO = 49, 1.1
 MOST_PIECES, MOST_PIECES_FOR_AUTO = 4096, 128
 
 

@@ -13,11 +13,14 @@ from cupyconv import cudnn_engine, fft, runtime, tuning
 from cupyconv.arrays import Array, Shape
 from cupyconv.candidate import Call, Candidate, Card, UnsupportedError
 from cupyconv.lowering import Correlation, lower
-from cupyconv.options import freeze
+from cupyconv.options import Settings, freeze
 from cupyconv.pool_problem import POOLS, PoolProblem, describe_pool
 from cupyconv.problem import Problem, describe
 from cupyconv.program import AnyProblem, DeviceProgram, HostProgram, Program, check_scalars
 from cupyconv.raw_kernels import direct, finish, gemm, pool
+from cupyconv.raw_kernels.typical import typical_of
+
+NEAR = 1.3  # times the best estimate
 
 # Each engine offers up to the given number of candidates, or raises UnsupportedError.
 ENGINES: dict[str, Callable[[Correlation, Card, int], list[Candidate]]] = {
@@ -54,24 +57,46 @@ def _convolutions(problem: Problem, card: Card, count: int) -> list[Candidate]:
     if 0 in (*problem.x.shape, *problem.w.shape):
         return [finish.empty_sum(correlation.solved_for_y(), card, algo)]
 
-    def check_scratch(least: int) -> None:
-        if least > limit:
-            raise ValueError(
-                f"{problem.name}: algo={algo!r} needs {least} bytes of scratch, but "
-                f"workspace_limit is {limit}. Raise the limit."
-            )
+    def too_much(scratch: int) -> ValueError:
+        return ValueError(
+            f"{problem.name}: algo={algo!r} needs {scratch} bytes of scratch, but "
+            f"workspace_limit is {limit}. Raise the limit."
+        )
 
-    if correlation.folds:  # every engine holds the padded gradient, whose size may be absurd
-        check_scratch(finish.bytes_per_split(correlation))
+    # Every engine holds the padded gradient, whose size may be absurd.
+    if correlation.folds and finish.bytes_per_split(correlation) > limit:
+        raise too_much(finish.bytes_per_split(correlation))
+    engines = problem.settings.recipe.engines
+    tries = [engines]
+    if count == 1 and len(engines) > 1 and (typical := typical_of(correlation)):
+        tries.insert(0, _likely_engines(typical, card, problem.settings))
+    for some in tries:
+        found = _offers(correlation, card, count, some)
+        if fitting := [candidate for candidate in found if candidate.planned_bytes <= limit]:
+            return fitting
+    raise too_much(min(candidate.planned_bytes for candidate in found))
+
+
+def _offers(c: Correlation, card: Card, count: int, engines: tuple[str, ...]) -> list[Candidate]:
     found = []
-    for engine in problem.settings.recipe.engines:
+    for engine in engines:
         try:
-            found += ENGINES[engine](correlation, card, count)
+            found += ENGINES[engine](c, card, count)
         except UnsupportedError:
-            if algo != "auto":
+            if c.problem.settings.algo != "auto":
                 raise
-    check_scratch(min(candidate.planned_bytes for candidate in found))
-    return [candidate for candidate in found if candidate.planned_bytes <= limit]
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _likely_engines(typical: Correlation, card: Card, settings: Settings) -> tuple[str, ...]:
+    """Those that come near the best on a typical problem. Its strides are unfit for cuDNN."""
+    engines = settings.recipe.engines
+    found = _offers(typical, card, 1, tuple([e for e in engines if e != "cudnn"]))
+    found = [each for each in found if each.planned_bytes <= typical.workspace_limit]
+    best = min([each.seconds for each in found], default=0)
+    near = {each.algo for each in found if each.seconds <= NEAR * best}
+    return tuple([e for e in engines if e in near or e == "cudnn"])
 
 
 def execute(
@@ -201,6 +226,7 @@ def _choose_recast(recast: Recast, *arrays: Any) -> DeviceProgram:
 def forget() -> None:
     _choose.cache_clear()
     _choose_recast.cache_clear()
+    _likely_engines.cache_clear()
     direct.forget()
     gemm.forget()
     tuning.forget()

@@ -135,7 +135,7 @@ def test_mixed_types_promote(device, algo, x_type, w_type):
 def test_tf32_when_asked(device):
     compare(device, "gemm", X, W, precision="tf32", tolerance=1e-3)
     x, w, _ = map(device.put, operands(X, W))
-    assert "TF32;" in repr(cc.plan(cc.conv, x, w, algo="gemm", precision="tf32"))
+    assert "TF32 on" in repr(cc.plan(cc.conv, x, w, algo="gemm", precision="tf32"))
 
 
 @pytest.mark.parametrize("dtype", ["f4", "c8"])

@@ -33,7 +33,7 @@ def test_random_geometry(device, pretend_card, seed):
     function, *args = arguments(direction, x, w, dy)
     # On a small card a small problem is cut up as a large one is on a large card.
     pretend_card(multiprocessors=int(rng.choice([1, 4, 132])))
-    problem = cc.plan(function, *args, **options).problem
+    problem = cc.plan(function, *args, alpha=1 + seed % 2, **options).problem
     found = planner.candidates(problem, runtime.card(0), count=40)
     direct, gemm = ([c for c in found if c.algo == algo] for algo in ("direct", "gemm"))
 

@@ -21,7 +21,7 @@ OPERATIONS = {"y": "fprop", "x": "dgrad", "w": "wgrad"}
 # H100, 16-bit channels-last data; TF32 runs at half the rate.
 FLOPS_PER_MULTIPROCESSOR = 5.4e12  # from 128 filters on
 BYTES_PER_SECOND = 2.6e12
-LAUNCH_SECONDS = 1.0e-5
+LAUNCH_SECONDS = 1.2e-5
 
 
 def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
@@ -135,13 +135,16 @@ def _seconds(c: Correlation, card: Card, staging: Staging) -> float:
     )
     flops = 2 * math.prod(problem.y.shape) / problem.y.shape[1] * c.taps * channels * filters
     across = min(channels, filters) if c.weight_gradient else filters
-    share = min(across / 112, 1) * (0.75 if c.upsamples else 1)
+    share = min(across / (92 if c.weight_gradient else 112), 1) * (0.9 if c.upsamples else 1)
     if c.taps > 32:  # beyond its best kernels
         share /= 2
     if c.weight_gradient and (c.filters % 64 or staging.dtype.itemsize == 4):
         share /= 2
     rate = FLOPS_PER_MULTIPROCESSOR * card.multiprocessors * share * 2 / staging.dtype.itemsize
     streaming = _operand_bytes(problem) / BYTES_PER_SECOND
-    seconds = LAUNCH_SECONDS + math.hypot(flops / rate, streaming)
+    seconds = math.hypot(flops / rate, streaming)
+    if all(axis.is_pointwise for axis in c.axes) and not c.weight_gradient:
+        return LAUNCH_SECONDS / 2 + seconds  # a plain matrix product, in either memory order
+    seconds += LAUNCH_SECONDS
     # For channels-first data cuDNN transposes all three arrays.
     return seconds if staging.channels_last else seconds + LAUNCH_SECONDS + 2.7 * streaming

@@ -37,6 +37,11 @@ class Format(NamedTuple):
         return self.short_chains * self.step // 8
 
     @property
+    def longest_chain(self) -> int:
+        """On wgmma. A short one truncates the sum at each step, and a long one costs code."""
+        return (27, 10, 16)[self.short_sets]
+
+    @property
     def registers_per_sum(self) -> int:
         return 2 if self.short_chains or self.sum_bytes == 8 else 1
 

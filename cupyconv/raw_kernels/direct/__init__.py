@@ -18,13 +18,15 @@ from cupyconv.raw_kernels.direct.band_weight_gradient import BandWeightGradient
 from cupyconv.raw_kernels.direct.method import Method, Offer
 from cupyconv.raw_kernels.direct.stencil_correlate import StencilCorrelate
 from cupyconv.raw_kernels.direct.stencil_weight_gradient import StencilWeightGradient
-from cupyconv.raw_kernels.typical import typical_of
+from cupyconv.raw_kernels.typical import due_seconds, typical_of
 
 CORRELATE: tuple[type[Method], ...] = (StencilCorrelate, BandCorrelate)
 WEIGHT_GRADIENT: tuple[type[Method], ...] = (StencilWeightGradient, BandWeightGradient)
 
 MOST_WEIGHTS = 2**24  # of one filter; also bounds the steps that are compiled in
 MOST_THIN = 12  # more channels and more filters than this fill the tiles of gemm
+# How much longer than is due a problem may take, for the sake of sharing these with similar ones.
+SAME_CUT, SAME_KERNEL = 1.15, 1.4
 SHORTLIST = 8  # cuts of each method that are laid out exactly
 
 
@@ -67,7 +69,11 @@ def _tuned(c: Correlation, card: Card, count: int, scratch: int) -> list[Candida
     if typical and (like := _typical_offer(typical, card, methods)):
         method = type(like.method)(c, card, scratch)
         if method.traits() == like.method.traits():
-            offers = method.offers(method.shortlist(SHORTLIST // 2, like))
+            due = due_seconds(c, typical, like.seconds)
+            offers = [offer for offer in method.reuse(like) if offer.seconds <= SAME_CUT * due]
+            if not offers:
+                near = method.offers(method.shortlist(SHORTLIST // 2, like))
+                offers = [offer for offer in near if offer.seconds <= SAME_KERNEL * due]
     offers = offers or _offers(c, card, methods, max(count, SHORTLIST), scratch)
     best = sorted(offers, key=lambda offer: offer.seconds)[:count]
     return [o.method.candidate(o.cut, o.layouts, o.seconds) for o in best]

@@ -30,7 +30,8 @@ from cupyconv.raw_kernels.direct.search import (
     up_to,
 )
 from cupyconv.raw_kernels.direct.tiling import Tiling
-from cupyconv.raw_kernels.parameters import rounded_up
+from cupyconv.raw_kernels.parameters import ceil_div, rounded_up
+from cupyconv.raw_kernels.typical import scaled
 
 MOST_THREADS = 256
 MOST_TOGETHER = 8  # filters whose gradients a thread writes at once
@@ -47,6 +48,7 @@ class Offer(NamedTuple):
     cut: Cuts
     layouts: list[Layout]
     tile: Cuts  # the one of the method's tiles that the cut has
+    arrays: Cuts  # the cut again, in that form
 
 
 class Method(Tiling):
@@ -106,8 +108,25 @@ class Method(Tiling):
         cuts.strays = np.reshape(list(map(self.strays, layouts)), (-1, 2)).T
         cuts.place = np.arange(len(cuts))
         cuts = self._timed(cuts)
-        timed = zip(cuts.seconds.tolist(), cuts.singles(), strict=True)
-        return [Offer(s, self, c, layouts[c.place], self.tried.at([c.number])) for s, c in timed]
+        timed = enumerate(zip(cuts.seconds.tolist(), cuts.singles(), strict=True))
+        return [
+            Offer(s, self, c, layouts[c.place], self.tried.at([c.number]), cuts.at([i]))
+            for i, (s, c) in timed
+        ]
+
+    def reuse(self, like: Offer) -> list[Offer]:
+        """The very cut of a similar problem, with only its patches shared out anew."""
+
+        def rounds(cut: Cuts) -> int:
+            """Of patches, on the busiest multiprocessor."""
+            return int(ceil_div(cut.blocks, self.card.multiprocessors) * cut.each)
+
+        return [
+            like._replace(
+                seconds=scaled(like.seconds, rounds(cut) / rounds(like.cut)), method=self, cut=cut
+            )
+            for cut in self.split(like.arrays.at([0])).singles()
+        ]
 
     def _timed(self, cuts: Cuts) -> Cuts:
         cuts = self.split(cuts)

@@ -17,14 +17,17 @@ from cupyconv.raw_kernels import finish
 from cupyconv.raw_kernels.formats import HALVES, SPLIT, Format, format_for
 from cupyconv.raw_kernels.gemm.mma import correlate as mma_correlate
 from cupyconv.raw_kernels.gemm.mma import weight_gradient as mma_weight_gradient
-from cupyconv.raw_kernels.gemm.search import Cut
+from cupyconv.raw_kernels.gemm.search import ANY_TILE, Cut
 from cupyconv.raw_kernels.gemm.wgmma import correlate as wgmma_correlate
 from cupyconv.raw_kernels.gemm.wgmma import weight_gradient as wgmma_weight_gradient
-from cupyconv.raw_kernels.typical import typical_of
+from cupyconv.raw_kernels.typical import due_seconds, typical_of
 
 # Offsets and coordinates have 64 bits, but the counts of channels, taps and tiles have 32.
 MAX_COUNT = 2**30
 MOST_TYPICAL_STEP = 8  # with longer dilations and strides, rounding could change a tile's lattice
+
+# How much longer than is due a problem may take, for the sake of sharing these with similar ones.
+SAME_TILE, SAME_BLOCK = 1.2, 1.35
 
 
 class Offer(NamedTuple):
@@ -40,10 +43,13 @@ def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
     if max(c.channels * c.taps, c.filters) >= MAX_COUNT:
         raise UnsupportedError("takes fewer than 2**30 filters, and weights in each")
     if count == 1 and (typical := _typical(c)) and (like := _typical_offer(typical, card)):
-        for cut in like.planner.search(c, card, like.format, 1, like.cut):
-            candidate = _candidate(c, card, like._replace(cut=cut))
-            if candidate.planned_bytes <= c.workspace_limit:
-                return [candidate]
+        due = due_seconds(c, typical, like.cut.seconds)
+        for cut, slack in ((like.cut, SAME_TILE), (like.cut._replace(tile=ANY_TILE), SAME_BLOCK)):
+            for near in like.planner.search(c, card, like.format, 1, cut):
+                if near.seconds <= slack * due:
+                    candidate = _candidate(c, card, like._replace(cut=near))
+                    if candidate.planned_bytes <= c.workspace_limit:
+                        return [candidate]
     found = []
     for offer in _offers(c, card, count):
         found.append(_candidate(c, card, offer))
@@ -63,7 +69,10 @@ def _offers(c: Correlation, card: Card, count: int) -> list[Offer]:
     methods = [(mma_weight_gradient if c.weight_gradient else mma_correlate, fmt)]
     if card.has_wgmma and fmt.parts == 1 and fmt.sum_bytes == 4:  # it has no float64
         wgmma = wgmma_weight_gradient if c.weight_gradient else wgmma_correlate
-        methods += [(wgmma, each) for each in ((HALVES, SPLIT) if fmt == SPLIT else (fmt,))]
+        methods.append((wgmma, fmt))
+        # What it redoes has half the channels in a chunk, and of bytes those are no whole vector.
+        if fmt == SPLIT and min(c.x.dtype.itemsize, c.y.dtype.itemsize) > 1:
+            methods.append((wgmma, HALVES))
     offers = [
         Offer(planner, fmt, cut)
         for planner, fmt in methods

@@ -12,7 +12,6 @@ from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.parameters import Constants
 
 MOST_DEPTH = 8
-FLOAT_PAIRS = 1
 
 
 class Operand(NamedTuple):
@@ -20,7 +19,7 @@ class Operand(NamedTuple):
     channels: int
     format: Format
     vectors: bool  # a chunk is contiguous and aligned
-    pairs: bool  # so are two neighbours along the last axis
+    pairs: bool  # so are two 16-bit neighbours along the last axis
     width: int  # of that axis
 
     @property
@@ -30,13 +29,13 @@ class Operand(NamedTuple):
     @property
     def registers_per_load(self) -> int:
         """For what a thread loads at a time: a chunk, or with `pairs` two."""
-        size = self.view.dtype.itemsize * (1 + self.pairs)
+        size = self.view.dtype.itemsize
         return self.format.chunk * (size if self.vectors else max(size, 4)) // 4
 
     @property
     def instructions(self) -> float:
         """To load, encode and store that much."""
-        scale = 1 if not self.pairs else 1.4 if self.view.dtype.itemsize == 2 else 1.7
+        scale = 1.4 if self.pairs else 1
         return scale * self.format.stage_instructions - 2.5 * self.format.chunk * self.vectors
 
     def traffic(self, chunks: Any, rows: Any, columns: Any, span: Any) -> tuple[Any, Any]:
@@ -86,16 +85,13 @@ def input_of(c: Correlation, fmt: Format, may_pair: bool = False) -> Operand:
     last = c.axes[2]
     # The rows of a patch must have no gaps, whatever its tile.
     may_pair &= last.stride <= min(last.taps, 2) and (last.stride == 1 or last.dilation == 1)
-    # Wider elements gain only where a stride would have each line loaded twice.
-    may_pair &= c.x.dtype.itemsize in (2, 2 * last.stride * FLOAT_PAIRS) and not c.extends
+    may_pair &= not c.extends
     return _operand(c.x, c.channels, fmt, [axis.x_stride for axis in c.axes], last.inputs, may_pair)
 
 
 def gradient_of(c: Correlation, fmt: Format, may_pair: bool = False) -> Operand:
     strides = [axis.y_stride for axis in c.axes]
-    return _operand(
-        c.y, c.filters, fmt, strides, c.axes[2].outputs, may_pair and c.y.dtype.itemsize == 2
-    )
+    return _operand(c.y, c.filters, fmt, strides, c.axes[2].outputs, may_pair)
 
 
 def _operand(
@@ -105,5 +101,7 @@ def _operand(
     aligned = math.gcd(fmt.chunk, outer, strides[2]) * size % 16 == view.misalignment == 0
     vectors = view.channel == 1 and aligned and channels % fmt.chunk == 0
     even = math.gcd(outer, view.channel, width) % 2 == view.misalignment % (2 * size) == 0
-    pairs = may_pair and strides[2] == 1 and even and not vectors
+    pairs = (
+        may_pair and strides[2] == 1 and even and size == 2 and not vectors
+    )  # wider ones gain nothing
     return Operand(view, channels, fmt, vectors, pairs, width)

@@ -21,6 +21,7 @@ Many: TypeAlias = NDArray[Any]  # one entry for each cut
 Block = TypeVar("Block", bound=NamedTuple)  # that of a main loop
 Counts = TypeVar("Counts", bound=NamedTuple)
 
+ANY_TILE = (0, 0, 0, 0)
 BOX_CAPACITIES = (64, 32, 16, 8, 4, 1)
 
 
@@ -128,20 +129,21 @@ class Cuts(Generic[Block]):
         capacities: dict[Block, tuple[Capacity, ...]],
         like: Cut[Block, Any] | None = None,
     ) -> None:
-        """Or only the cut `like`, which was found for a similar problem."""
+        """Or only those with the block, box and tile of `like`, a similar problem's cut."""
         axes = lattices(c)
         sizes = tuple(axis.outputs for axis in axes)
         self._tiles: list[Tile] = []
         places: dict[tuple[Capacity, ...], tuple[int, int]] = {}
         if like:
-            capacities, places[()] = {like.block: ()}, (0, 1)
-            self._tiles, self._boxes = [like.tile], [like.box]
-        else:
-            self._boxes = _boxes(tuple(axis[2:] for axis in axes))
-            for wanted in set(capacities.values()):
+            capacities = {like.block: capacities[like.block]}
+        self._boxes = [like.box] if like else _boxes(tuple(axis[2:] for axis in axes))
+        for wanted in set(capacities.values()):
+            if like and like.tile != ANY_TILE:
+                tiles = [like.tile]
+            else:
                 tiles = sorted(set().union(*[_tiles(c.batch, sizes, most) for most in wanted]))
-                places[wanted] = len(self._tiles), len(self._tiles) + len(tiles)
-                self._tiles += tiles
+            places[wanted] = len(self._tiles), len(self._tiles) + len(tiles)
+            self._tiles += tiles
         self._blocks = tuple(capacities)
         _, size, count, runs, shift = _box_table(tuple(self._boxes))
 

@@ -8,7 +8,7 @@
 enum Access {
   CELLS,        // one cell, an element at a time
   VECTORS,      // one cell, whose channels are contiguous. Neighbouring threads take its chunks
-  PAIRS,        // two neighbours along the row, the first of them at an even index
+  PAIRS,        // two 16-bit neighbours along the row, the first of them at an even index
   PARTED_PAIRS  // the same, for a row of two runs
 };
 
@@ -67,7 +67,7 @@ class Stager {
   static constexpr bool PAIRED = ACCESS == PAIRS || ACCESS == PARTED_PAIRS;
   static constexpr int WIDTH = ACCESS == VECTORS ? 16 / sizeof(T) : 1;  // channels in one load
   static constexpr int BYTES = (1 + PAIRED) * WIDTH * sizeof(T), WORDS = (BYTES + 3) / 4;
-  static_assert(!(ACCESS == VECTORS && RAGGED));
+  static_assert(!(ACCESS == VECTORS && RAGGED) && (!PAIRED || sizeof(T) == 2));
 
   const Patch& patch;
   const i64* table;
@@ -112,10 +112,9 @@ class Stager {
     for (int c = 0; c < CHUNK; ++c) {
       u32 word;
       const u32* from = &word;
-      if constexpr (PAIRED && sizeof(T) == 2)
+      if constexpr (PAIRED)
         word = __byte_perm(words[i][c & ~1][0], words[i][c | 1][0], second ? 0x7632 : 0x5410) >>
                c % 2 * 16;
-      else if constexpr (PAIRED) word = second ? words[i][c][1] : words[i][c][0];
       else if constexpr (sizeof(T) < 4)
         word = words[i][c / WIDTH][c % WIDTH * sizeof(T) / 4] >> c % WIDTH * sizeof(T) % 4 * 8;
       else from = words[i][c / WIDTH] + c % WIDTH * sizeof(T) / 4;

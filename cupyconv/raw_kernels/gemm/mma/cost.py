@@ -29,6 +29,7 @@ BYTE = 0.04  # from L2, with all multiprocessors loading
 ROUND = 1300.0  # waiting for loads that were not issued ahead
 CROWDED = 0.3  # extra staging time when two operands in several rounds run short of registers
 STAGE = 1200.0  # barriers, and refilling the pipeline
+START = 7000.0  # of a launch, whose code comes from memory
 BLOCK = 2000.0  # the first loads, and the last stores
 # Instructions of a thread.
 PER_BLOCK = 430.0
@@ -110,5 +111,5 @@ def seconds(
     cycles = waves * soft_maximum(path, resident * shared) + (rest > 0) * soft_maximum(
         path, rest * shared
     )
-    time: Many = cycles / finish.CLOCK + finish.LAUNCH_SECONDS
+    time: Many = (cycles + START) / finish.CLOCK + finish.LAUNCH_SECONDS
     return time

@@ -50,7 +50,7 @@ DEVICE void produce(const Params& p, const X* x, const W* w, u8* marks, int w_ex
   Input input(p.tiling.input);
   int table = 0;
   u32 turn = 0;
-  for_each_job(p, marks, [&](int index, u8*) {
+  for_each_job(p, marks, [&](int index, u8*) INLINE {
     int open = -1, box_taps = 0;
     float factor = 1;
 #pragma unroll 1
@@ -84,7 +84,7 @@ DEVICE void consume(const Params& p, const Bias* bias, Y* y, u8* marks) {
   Ring ring(p.layout);
   Retired retired;
   WgmmaLoop<TapWalk> loop(p.layout, TapWalk(p), retired);
-  for_each_job(p, marks, [&](int index, u8* mark) {
+  for_each_job(p, marks, [&](int index, u8* mark) INLINE {
     loop.sums.clear();
     bool whole = true;
 #pragma unroll 1
@@ -93,7 +93,7 @@ DEVICE void consume(const Params& p, const Bias* bias, Y* y, u8* marks) {
     if (SCALES && threadIdx.x == 0) *mark = !whole;
     if (!whole) return;
     Job job(p, opaque(index));
-    if (keeps_old(p.scalars)) write_sums<true>(p, job, loop.sums, bias, y);
+    if (BLENDS && keeps_old(p.scalars)) write_sums<true>(p, job, loop.sums, bias, y);
     else write_sums<false>(p, job, loop.sums, bias, y);
   });
 }
@@ -109,6 +109,6 @@ KERNEL_WITH(wgmma_correlate, MORE_ARRAYS, ALL_THREADS, 1) {
     for (int i = threadIdx.x; i < jobs; i += ALL_THREADS) marks[i] = true;
     return;
   }
-  take_roles([&](int team) { produce(p, x, w, marks, filters.exponent(0), team); },
-             [&] { consume(p, bias, y, marks); });
+  take_roles([&](int team) INLINE { produce(p, x, w, marks, filters.exponent(0), team); },
+             [&]() INLINE { consume(p, bias, y, marks); });
 }

@@ -31,8 +31,7 @@ STEP_TABLE = 128
 LOOP_REGISTERS = 28  # a consumer's addresses and counters
 MOST_STEP_TAPS = 8  # along the last axis, for its phases to be merged
 MOST_NOTES = 8192  # every block that packs TwoHalves reads them all
-LONGEST_SHORT_CHAIN = 10  # each link truncates the sum
-LONGEST_CHAIN, MOST_PRODUCTS = 27, 112  # of any chain, for the sake of the time to compile it
+MOST_PRODUCTS = 112  # of a chain, for the sake of the time to compile it
 
 
 class Counts(NamedTuple):
@@ -141,8 +140,8 @@ def _estimate(
         cost.products(block, fmt, filter_cells * block.tiles, fragments, steps, cuts.width, 8),
         cost.loads(x, block, chunks, cuts.rows, cuts.columns, cuts.row_span),
         filter_cells * fmt.cell_bytes,
-        cuts.positions * block.rows,
-        cost.written_sectors(c, cuts.positions * block.rows, cuts.width * phases, last.up),
+        cuts.positions * block.rows * np.where(splits > 1, 4, c.y.dtype.itemsize),
+        cost.shared_sectors(c, cuts.positions * block.rows, cuts.width * phases, last.up),
     )
     seconds = cost.seconds(block, card, fmt, work) + correlate.other_seconds(c, packed, splits)
     if fmt == HALVES:
@@ -152,18 +151,19 @@ def _estimate(
 
 def candidate(c: Correlation, card: Card, fmt: Format, cut: Cut[Block, Counts]) -> Candidate:
     block, splits = cut.block, cut.counts.splits
+    x = operand.input_of(correlate.merge_phases(c, MOST_STEP_TAPS), fmt, may_pair=True)
     if fmt != HALVES:
         route = finish.route(c, card, splits, SCRATCH + 1)
-        main = _Main(route, card, fmt, cut, SCRATCH)
+        main = _Main(route, card, x, cut, SCRATCH)
         launches, scratch = [main.packed.launch(card), main.launch()], [main.packed.bytes]
     else:
         ranges, marks = SCRATCH + 2, SCRATCH + 3
         route = finish.route(c, card, splits, SCRATCH + 4)
-        main = _Main(route, card, fmt, cut, SCRATCH)
+        main = _Main(route, card, x, cut, SCRATCH)
         # The same tile and as many chunks, which have half the channels in the same bytes.
         spare = _block(SPLIT, *block[:3], 1)
         assert spare is not None
-        redo = _Main(route, card, SPLIT, cut._replace(block=spare), SCRATCH + 1)
+        redo = _Main(route, card, x._replace(format=SPLIT), cut._replace(block=spare), SCRATCH + 1)
         launches = [
             redo.packed.launch(card, ranges),
             main.packed.launch(card, ranges, redo.packed.blocks),
@@ -181,18 +181,17 @@ class _Main:
     """The launch of correlate.cu in one format, and the filters that it needs."""
 
     def __init__(
-        self, route: finish.Route, card: Card, fmt: Format, cut: Cut[Block, Counts], array: int
+        self, route: finish.Route, card: Card, x: Operand, cut: Cut[Block, Counts], array: int
     ) -> None:
         self._card, self._cut, c = card, cut, route.correlation
         merged, block = correlate.merge_phases(c, MOST_STEP_TAPS), cut.block
-        x = operand.input_of(merged, fmt, may_pair=True)
         self.tiling = Tiling(merged, cut.tile, cut.box, x, cut.counts.chunks)
         self._work = work = correlate.Correlate(
             route, merged, self.tiling, block.rows, cut.counts.splits
         )
         width = block.rows // work.phases
         row_group = 2 if not work.rows_fastest else 4 if width % 32 else 8
-        self.packed = pack.Packed(c, fmt, width, array, row_group)
+        self.packed = pack.Packed(c, x.format, width, array, row_group)
         self._blocks = min(work.jobs, card.multiprocessors)
         self.marks = self._blocks * ceil_div(work.jobs, self._blocks)
 
@@ -210,8 +209,7 @@ class _Main:
         step_taps = last.taps if work.phases > 1 else 1
         steps = counts.chunks * self.tiling.taps // (box[2].size if work.phases > 1 else 1)
         terms = ceil_div(step_taps, work.phases)
-        longest = (LONGEST_SHORT_CHAIN if fmt.short_chains else LONGEST_CHAIN) // terms
-        longest = min(longest, MOST_PRODUCTS // (block.tiles * step_taps))
+        longest = min(fmt.longest_chain // terms, MOST_PRODUCTS // (block.tiles * step_taps))
         chains = tuple(
             range(max(longest, counts.slide) // counts.slide * counts.slide, 0, -counts.slide)
         )
@@ -225,6 +223,7 @@ class _Main:
             "SLIDE": counts.slide,
             "ROW_GROUP": packed.row_group,
             "WRITE_WIDTH": max(widths, default=1),
+            "BLENDS": packed.c.blends,
             "REDOES": redoes,
         }
         filters = RowsLayout(steps * step_taps * packed.rows * 2 * fmt.planes)

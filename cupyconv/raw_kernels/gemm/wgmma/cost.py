@@ -21,22 +21,23 @@ from cupyconv.raw_kernels.gemm.search import Many, soft_maximum
 from cupyconv.raw_kernels.gemm.wgmma.block import STAGERS, Block
 
 TENSOR = 0.48  # one row of a 64-column product, which the port feeds in half that time
-FRAGMENT = 21.0  # ldmatrix, for four warps
-BATCH = 30.0
-PRODUCT = 11.0
+FRAGMENT = 20.0  # ldmatrix, for four warps
+BATCH = 33.0
+PRODUCT = 12.0
 CONFLICT = 13.0  # more for one that straddles two rows of a patch
-FLUSH = 0.88  # for each sum and step, adding up short chains
-PORT_LINE = 1.2  # a line of L1 that loads touch
-SECTOR = 0.7  # of the result
-SUM = 0.0019
-HANDOVER = 68.0  # of a stage
-JOB = 2300.0
-ROUND = 930.0  # waiting for loads
+FLUSH = 0.69  # for each sum and step, adding up short chains
+PORT_LINE = 1.1  # a line of L1 that loads touch
+SECTOR = 0.58  # of the result, that is written in part
+APART = 3  # times as much, if another job writes the rest
+WRITTEN_BYTE = 0.017
+HANDOVER = 120.0  # of a stage
+JOB = 2400.0
+ROUND = 940.0  # waiting for loads
 INSTRUCTION = 5.2  # a team has one warp on each scheduler
-TABLES = 220.0
-MISS = 2.0  # shared memory leaves L1 room for few lines in flight
-BYTE = 0.024  # from L2, with all multiprocessors loading
-START = 7700.0
+TABLES = 80.0
+MISS = 1.9  # shared memory leaves L1 room for few lines in flight
+BYTE = 0.023  # from L2, with all multiprocessors loading
+START = 8600.0
 
 
 class Products(NamedTuple):
@@ -54,7 +55,7 @@ def products(
     """From a consumer's `rows` of products, and its `fragments` of `run` cells in a row."""
     fragments = fragments * (block.consumers * fmt.planes)
     straddling = (width % run != 0) * np.minimum(run / width, 1) * fragments
-    flushes = fmt.short_sets * np.ceil(steps / 9) * block.tiles * block.rows
+    flushes = fmt.short_sets * np.ceil(steps / fmt.longest_chain) * block.tiles * block.rows
     return Products(
         rows * (block.consumers * (3 if fmt == HALVES else fmt.planes)),
         fragments,
@@ -87,21 +88,19 @@ def loads(
     lines, volume = operand.traffic(chunks, rows, columns, span)
     if abs(operand.view.channel) != 1:  # whole rows of the array run on into one another
         lines = np.where(span >= operand.width, np.minimum(lines, volume / 128), lines)
-    if operand.pairs:  # there may be too few registers for even one load
-        instructions = np.where(
-            block.load_registers(fmt) < operand.registers_per_load - 8, np.inf, instructions
-        )
     return Loads(rounds, instructions, lines, volume, chunks * rows * columns * fmt.cell_bytes)
 
 
-def written_sectors(c: Correlation, sums: Many, width: Many, spacing: int) -> Many:
-    """For a correlation's tile, whose rows are `width` outputs that lie `spacing` apart."""
-    size = c.y.dtype.itemsize
+def shared_sectors(c: Correlation, sums: Many, width: Many, spacing: int) -> Any:
+    """Those that a tile writes in part, if its rows are `width` outputs `spacing` apart."""
+    size, outputs = c.y.dtype.itemsize, c.axes[2].outputs
     if c.filters_are_fastest:
-        return sums * (size / 32)
-    aligned = (width * size % 32 == 0) & (c.axes[2].outputs * size % 32 == 0)
-    sectors: Many = sums * (np.minimum(size * spacing, 32) / 32 + ~aligned / np.minimum(width, 16))
-    return sectors
+        return sums * (c.filters * size % 32 != 0) / c.filters
+    if spacing > 1:
+        return sums * (APART * min(size * spacing / 32, 1))
+    aligned = (width * size % 32 == 0) & (outputs * size % 32 == 0)
+    together = (width >= outputs) & (not c.upsamples)
+    return sums * ~aligned / np.minimum(width, 16) * np.where(together, 1, APART)
 
 
 class Work(NamedTuple):
@@ -110,12 +109,12 @@ class Work(NamedTuple):
     products: Products  # of a stage, as are the next two
     loads: Loads
     copied_bytes: Many
-    sums: Many  # that a job writes
-    sectors: Many
+    written_bytes: Many  # by a job
+    shared_sectors: Many
 
 
 def seconds(block: Block, card: Card, fmt: Format, work: Work) -> Many:
-    jobs, stages, products, loads, copied, sums, sectors = work
+    jobs, stages, products, loads, copied, written, sectors = work
     port = products.rows / 4 + FRAGMENT * products.fragments + CONFLICT * products.straddling
     port += (loads.stored_bytes + copied) / 128 + PORT_LINE * loads.lines
     # With few products in a batch, a consumer also waits for its own fragments.
@@ -126,7 +125,7 @@ def seconds(block: Block, card: Card, fmt: Format, work: Work) -> Many:
         + FLUSH * products.flushes
         + HANDOVER
     )
-    consumers = stages * multiplying + SECTOR * sectors + SUM * sums + JOB
+    consumers = stages * multiplying + SECTOR * sectors + WRITTEN_BYTE * written + JOB
 
     path = ROUND * loads.rounds + INSTRUCTION * loads.instructions + TABLES
     memory = MISS * loads.lines + BYTE * (loads.bytes + copied)

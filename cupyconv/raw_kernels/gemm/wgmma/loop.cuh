@@ -70,7 +70,7 @@ class WgmmaLoop {
   DEVICE void issue(const Chain& chain, int first_tile, Multiply multiply) const {
     constexpr int FRAGMENTS = Chain::template fragments<COUNT>();
     int plane_bytes = 2 * sizeof(Unit) * int(layout.slice_pitch);
-    unrolled<0, (FRAGMENTS + BATCH_SIZE - 1) / BATCH_SIZE>([&](auto batch) {
+    unrolled<0, (FRAGMENTS + BATCH_SIZE - 1) / BATCH_SIZE>([&](auto batch) INLINE {
       constexpr int FIRST = batch.VALUE * BATCH_SIZE, END = smaller(FIRST + BATCH_SIZE, FRAGMENTS);
       u32 a[BATCH_SIZE][PLANES][4];
 #pragma unroll
@@ -80,10 +80,11 @@ class WgmmaLoop {
             chain.template address<COUNT>(first_tile, FIRST + i / PLANES) +
                 (FIRST_PLANE + i % PLANES) * plane_bytes);
       open_products();
-      unrolled<FIRST, END>([&](auto k) {
+      unrolled<FIRST, END>([&](auto k) INLINE {
         auto& fragment = a[k.VALUE % BATCH_SIZE];
-        chain.template products<COUNT, k.VALUE>(
-            [&](int sum, u32 unit, bool is_first) { multiply(fragment, sum, unit, is_first); });
+        chain.template products<COUNT, k.VALUE>([&](int sum, u32 unit, bool is_first) INLINE {
+          multiply(fragment, sum, unit, is_first);
+        });
       });
       close_products();
       wait_for_products<1>();
@@ -100,9 +101,10 @@ class WgmmaLoop {
   // The products of one plane with the same plane.
   template <class T, int COUNT, int PLANE, class Chain>
   DEVICE void issue_plane(const Chain& chain, int first_tile, Sum* into, bool adds) const {
-    issue<COUNT, PLANE, 1>(chain, first_tile, [&](auto& a, int sum, u32 unit, bool is_first) {
-      product<T>(into + sum, a[0], unit, PLANE, adds || !is_first);
-    });
+    issue<COUNT, PLANE, 1>(chain, first_tile,
+                           [&](auto& a, int sum, u32 unit, bool is_first) INLINE {
+                             product<T>(into + sum, a[0], unit, PLANE, adds || !is_first);
+                           });
   }
 
   template <int COUNT>
@@ -120,7 +122,7 @@ class WgmmaLoop {
     chain.unit += first_tile * layout.zero;
     Sum fresh[COUNT * TILE_SUMS], small[COUNT * TILE_SUMS];
     if constexpr (SCALES) {
-      issue<COUNT, 0, 2>(chain, first_tile, [&](auto& a, int sum, u32 unit, bool is_first) {
+      issue<COUNT, 0, 2>(chain, first_tile, [&](auto& a, int sum, u32 unit, bool is_first) INLINE {
         product<Half>(small + sum, a[1], unit, 0, !is_first);
         product<Half>(fresh + sum, a[0], unit, 0, !is_first);
         product<Half>(small + sum, a[0], unit, 1, true);

@@ -38,7 +38,7 @@ class PositionWalk {
 
     template <int COUNT, int K, class Multiply>
     DEVICE void products(Multiply multiply) const {
-      unrolled<0, SLIDE>([&](auto j) {
+      unrolled<0, SLIDE>([&](auto j) INLINE {
         constexpr int GROUPS = COUNT / SLIDE, TILE = K % GROUPS * SLIDE + j.VALUE,
                       ROW = K / GROUPS - j.VALUE;
         if constexpr (0 <= ROW && ROW < STEPS)

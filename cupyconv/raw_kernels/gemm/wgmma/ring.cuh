@@ -9,6 +9,10 @@
 #include "../block.cuh"
 #include "instructions.cuh"
 
+// For a lambda. The compiler may leave a long one as a call, and the sums would then leave the
+// registers.
+#define INLINE __attribute__((always_inline))
+
 // A buffer begins with the operand that gives the rows: the filters, or dy. wgmma reads that in
 // squares of eight units. Distances are in units.
 struct Layout {

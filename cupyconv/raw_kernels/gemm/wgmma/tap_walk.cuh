@@ -42,7 +42,7 @@ class TapWalk {
 
     template <int COUNT, int K, class Multiply>
     DEVICE void products(Multiply multiply) const {
-      unrolled<0, SLIDE * STEP_TAPS>([&](auto i) {
+      unrolled<0, SLIDE * STEP_TAPS>([&](auto i) INLINE {
         constexpr int SPAN = COUNT + SLIDE - 1, J = SLIDE - 1 - i.VALUE / STEP_TAPS,
                       TAP = i.VALUE % STEP_TAPS;
         constexpr int TILE = K % SPAN - J, STEP = K / SPAN / SHIFTS * SLIDE + J;

@@ -44,7 +44,7 @@ DEVICE void produce(const Params& p, const X* x, const W* dy, u8* marks, int tea
   Job job(p, blockIdx.x);
   int table = 0;
   u32 turn = 0, were_whole = 0;  // a bit for each buffer: it has the offsets of a whole tile
-  auto stage = [&](int index) {
+  auto stage = [&](int index) INLINE {
     Tile tile(p.tiling, index);
     job.locate(p, tile, input, gradient, tables.patch[team][table ^= 1]);
     bool whole = tile.whole, empty = PHASED && tile.empty;
@@ -58,9 +58,10 @@ DEVICE void produce(const Params& p, const X* x, const W* dy, u8* marks, int tea
       ranges[0] = input.finish<false, true>(
           into_slices(ring.units() + p.layout.patch_cell, p.layout.slice_pitch), scales[0]);
       if (!BOTH_AT_ONCE) job.start_gradient(p, gradient, dy);
-      ranges[1] = gradient.finish<true, false>(
-          [&](int cell, const Encoded& words) { put_gradient(p, ring.units(), cell, words); },
-          scales[1]);
+      ranges[1] =
+          gradient.finish<true, false>([&](int cell, const Encoded& words)
+                                           INLINE { put_gradient(p, ring.units(), cell, words); },
+                                       scales[1]);
     } while (SCALES && scales.judge(ranges, factor) == scales.AGAIN);
     // With an even number of buffers, or one team, each buffer is always the same team's.
     bool owned = TEAMS == 1 || p.layout.buffers % 2 == 0;
@@ -71,7 +72,7 @@ DEVICE void produce(const Params& p, const X* x, const W* dy, u8* marks, int tea
     publish_stores();
     ring.hand_over({empty || factor == 0 ? 0 : int(p.tiling.output.cells) / STEP, factor});
   };
-  for_each_tile(p, job, marks, [&](int index, u8*) {
+  for_each_tile(p, job, marks, [&](int index, u8*) INLINE {
     if (turn++ % TEAMS == team) stage(index);
     ring.advance();
   });
@@ -83,7 +84,7 @@ DEVICE void consume(const Params& p, Y* dw, u8* marks) {
   Job job(p, blockIdx.x);
   WgmmaLoop<PositionWalk> loop(p.layout, PositionWalk(p, job), retired);
   loop.sums.clear();
-  for_each_tile(p, job, marks, [&](int, u8* mark) {
+  for_each_tile(p, job, marks, [&](int, u8* mark) INLINE {
     bool done = loop.consume(ring);
     if (SCALES && threadIdx.x == 0) *mark = !done;
   });
@@ -111,5 +112,6 @@ KERNEL_WITH(wgmma_weight_gradient, MORE_ARRAYS, ALL_THREADS, 1) {
   if (job.box.taps() == 0) return;
   u8* marks = marks_of_block(all_marks, p.layout);
   if (REDOES && !has_marks(marks, (p.tiles - job.split + p.splits - 1) / p.splits)) return;
-  take_roles([&](int team) { produce(p, x, w, marks, team); }, [&] { consume(p, y, marks); });
+  take_roles([&](int team) INLINE { produce(p, x, w, marks, team); },
+             [&]() INLINE { consume(p, y, marks); });
 }

@@ -46,8 +46,7 @@ class Counts(NamedTuple):
 def search(
     c: Correlation, card: Card, fmt: Format, count: int, like: Cut[Block, Counts] | None
 ) -> list[Cut[Block, Counts]]:
-    operands = operand.input_of(c, fmt, may_pair=True), operand.gradient_of(c, fmt, may_pair=True)
-    middle = c.axes[1]
+    operands, middle = _operands(c, fmt), c.axes[1]
     slides = middle.stride == 1 and middle.taps <= MOST_SLIDE and not fmt.short_chains
     blocks = _blocks(card, fmt, c.filters, middle.taps if slides else 1)
     capacities = tuple([Capacity(n, fmt.step) for n in TILE_CAPACITIES])
@@ -60,6 +59,10 @@ def search(
         (_room(c, card, *operands, cuts) >= 1) & suits & weight_gradient.are_countable(c, cuts)
     )
     return cuts.cheapest(*_estimate(c, card, *operands, cuts), count)
+
+
+def _operands(c: Correlation, fmt: Format) -> tuple[Operand, Operand]:
+    return operand.input_of(c, fmt, may_pair=True), operand.gradient_of(c, fmt, may_pair=True)
 
 
 def _block(
@@ -152,8 +155,8 @@ def _estimate(
         ),
         cost.Loads(*[a + b for a, b in both]),
         0 * stages,
-        sums,
-        sums / 8 + (cuts.boxes > 1) * sums / cuts.taps,
+        4 * sums,
+        (cuts.boxes > 1) * (abs(c.w.channel) > 1) * sums / cuts.taps,
     )
     seconds = cost.seconds(block, card, fmt, work) + finish.seconds(c.swapped(), splits)
     if fmt == HALVES:  # what is redone is added to partial sums
@@ -165,15 +168,16 @@ def candidate(c: Correlation, card: Card, fmt: Format, cut: Cut[Block, Counts]) 
     seconds, block, tile, box, (chunks, splits) = cut
     scales = fmt == HALVES
     route = finish.route(c.swapped(), card, splits, SCRATCH + scales)
-    tiling = Tiling(c, tile, box, operand.input_of(c, fmt, may_pair=True), chunks)
-    launches = [_launch(route, card, tiling, block, splits, SCRATCH if scales else NOTHING)]
+    x, dy = _operands(c, fmt)
+    tiling = Tiling(c, tile, box, x, chunks)
+    launches = [_launch(route, card, tiling, dy, block, splits, SCRATCH if scales else NOTHING)]
     scratch = [launches[0].blocks * ceil_div(tiling.tiles, splits)] * scales
     if scales:
         # The same tile and channels take twice the room, so there may be just one buffer.
         spare = _block(SPLIT, *block[:3], 1)
         assert spare is not None
-        twice = Tiling(c, tile, box, operand.input_of(c, SPLIT, may_pair=True), 2 * chunks)
-        launches += [_launch(route, card, twice, spare, splits, SCRATCH)]
+        twice = Tiling(c, tile, box, x._replace(format=SPLIT), 2 * chunks)
+        launches += [_launch(route, card, twice, dy._replace(format=SPLIT), spare, splits, SCRATCH)]
     method = tiling.explain("wgmma", block.rows, splits)
     return Candidate(
         "gemm", method, seconds, (*launches, *route.launches), (*scratch, *route.scratch)
@@ -181,10 +185,15 @@ def candidate(c: Correlation, card: Card, fmt: Format, cut: Cut[Block, Counts]) 
 
 
 def _launch(
-    route: finish.Route, card: Card, tiling: Tiling, block: Block, splits: int, marks: int
+    route: finish.Route,
+    card: Card,
+    tiling: Tiling,
+    dy: Operand,
+    block: Block,
+    splits: int,
+    marks: int,
 ) -> Launch:
     c = route.correlation.swapped()
-    dy = operand.gradient_of(c, tiling.input.operand.format, may_pair=True)
     work = weight_gradient.WeightGradient(route, tiling, dy, block.rows, splits)
     patches = tiling.input, work.gradient
     octets = tiling.input.chunks * tiling.taps * octets_per_chunk(c, dy.format)
