@@ -137,8 +137,12 @@ def assert_close_to_terms(results, direction, arrays, algo="auto", **options):
         assert np.linalg.norm(widen(result) - wanted) <= tolerance_of(result.dtype, algo) * size
 
 
-def planned(name, first, second, shape=None, card=host.CARDS[90], dtype="f4", **options):
-    """The candidate chosen for contiguous arrays of these shapes, which are never allocated."""
+def planned(*args, **options):
+    return offered(*args, **options)[0]
+
+
+def offered(name, first, second, shape=None, card=host.CARDS[90], dtype="f4", **options):
+    """The candidates, the chosen one first, for contiguous arrays that are never allocated."""
     dtype = np.dtype(dtype)
     arrays = [
         Array(
@@ -149,7 +153,7 @@ def planned(name, first, second, shape=None, card=host.CARDS[90], dtype="f4", **
         for s in (first, second)
     ]
     describer = describe_pool if name in POOLS else describe
-    return planner.candidates(describer(name, (*arrays, None, None), shape, options), card)[0]
+    return planner.candidates(describer(name, (*arrays, None, None), shape, options), card)
 
 
 def channels_last_view(device, array):

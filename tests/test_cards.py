@@ -84,6 +84,10 @@ def test_kernels_compile_and_fit(arch, dtype, precision):
         candidates.append(
             planned("conv", (1, 1, 200, 600, 600), (1, 1, 63, 63, 63), None, card, dtype)
         )
+    if card.has_wgmma and dtype != "f8":  # the longest of its main loops
+        shapes = (128, 256, 16, 16), (256, 128, 5, 5), (128, 128, 32, 32)
+        halving = options | {"padding": 2, "boundary": "constant"}
+        candidates.append(planned("conv_grad_input", *shapes, algo="gemm", **halving))
     if dtype == "f2":  # one pass, and the product on tensor cores
         candidates.append(planned("conv", (64, 64, 9000), (64, 64, 200), None, card, algo="fft"))
     launches = [

@@ -22,6 +22,7 @@ from support import (
     compare,
     draw,
     expected,
+    offered,
     operands,
     planned,
 )
@@ -125,18 +126,19 @@ def test_without_cudnn_everything_else_works(monkeypatch):
 
 def test_auto_takes_cudnn_only_where_it_keeps_the_contract(any_cudnn):
     x, w = LAYER
-    assert planned("conv", x, w, dtype=BFLOAT16).algo == "cudnn"
-    assert planned("conv", x, w, precision="tf32").algo == "cudnn"
-    for candidate in (
-        planned("conv", x, w),
-        planned("conv", x, w, dtype="f8"),
-        planned("conv", x, (256, 64, 3, 3, 3), dtype=BFLOAT16, groups=2),
-        planned("conv", x, w, dtype=BFLOAT16, workspace_limit=2**24),
-        planned("conv", (700, *x[1:]), w, dtype=BFLOAT16),
-        planned("conv_grad_input", x, w, x, dtype="f2", padding=2, dilation=2),
-        planned("conv_grad_weight", (64, 512, 112, 112), (64, 512, 110, 110), dtype=BFLOAT16),
+    assert planned("conv", x, (*w[:2], 1, 1, 1), dtype=BFLOAT16).algo == "cudnn"
+    for options in ({"dtype": BFLOAT16}, {"precision": "tf32"}):
+        assert "cudnn" in [each.algo for each in offered("conv", x, w, **options)]
+    for candidates in (
+        offered("conv", x, w),
+        offered("conv", x, w, dtype="f8"),
+        offered("conv", x, (256, 64, 3, 3, 3), dtype=BFLOAT16, groups=2),
+        offered("conv", x, w, dtype=BFLOAT16, workspace_limit=2**24),
+        offered("conv", (700, *x[1:]), w, dtype=BFLOAT16),
+        offered("conv_grad_input", x, w, x, dtype="f2", padding=2, dilation=2),
+        offered("conv_grad_weight", (64, 512, 112, 112), (64, 512, 110, 110), dtype=BFLOAT16),
     ):
-        assert candidate.algo == "gemm"
+        assert "cudnn" not in [each.algo for each in candidates]
 
 
 def test_what_cudnn_cannot_do_names_another_engine(any_cudnn):

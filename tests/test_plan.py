@@ -127,3 +127,13 @@ def test_new_image_sizes_reuse_a_handful_of_kernels(name):
         launches = planned(name, (1, 32, height, width), second, padding=1).launches
         kernels |= {launch.kernel for launch in launches}
     assert len(kernels) <= 6
+
+
+def test_new_volume_sizes_reuse_a_handful_of_kernels():
+    kernels = set()
+    for size in np.random.default_rng(0).integers(64, 129, (100, 3)).tolist():
+        launches = planned(
+            "conv", (2, 32, *size), (32, 32, 3, 3, 3), dtype="f2", padding=1
+        ).launches
+        kernels |= {launch.kernel for launch in launches}
+    assert len(kernels) <= 10
