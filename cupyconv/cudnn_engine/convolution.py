@@ -142,7 +142,8 @@ def _seconds(c: Correlation, card: Card, staging: Staging) -> float:
         share /= 2
     rate = FLOPS_PER_MULTIPROCESSOR * card.multiprocessors * share * 2 / staging.dtype.itemsize
     streaming = _operand_bytes(problem) / BYTES_PER_SECOND
-    seconds = math.hypot(flops / rate, streaming)
+    # A strided input gradient writes a phase at a time, which is slow for few channels.
+    seconds = math.hypot(flops / rate, streaming * (1 + c.upsamples * 48 / filters))
     if all(axis.is_pointwise for axis in c.axes) and not c.weight_gradient:
         return LAUNCH_SECONDS / 2 + seconds  # a plain matrix product, in either memory order
     seconds += LAUNCH_SECONDS

@@ -60,7 +60,7 @@ SPLIT = Format(
     encode_instructions=3,
 )
 HALVES = SPLIT._replace(
-    name="TwoHalves", label="float32 as 2 float16", step=16, stage_instructions=170
+    name="TwoHalves", label="float32 as 2 float16", step=16, stage_instructions=148
 )
 TF32 = Format("OneWordFloat<true>", "TF32", 8, 1, 6.3, 50, 2048, encode_instructions=1)
 DOUBLE = Format("Double", "float64", 8, 2, 32.0, 50, 256, sum_bytes=8)

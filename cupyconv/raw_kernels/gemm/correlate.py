@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cupyconv.candidate import Card, Launch
+from cupyconv.candidate import RESULT, Card, Launch
 from cupyconv.lowering import Correlation, View
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.formats import Format
@@ -104,6 +104,7 @@ class Correlate:
         params += [*parameters.view(c.x), *parameters.view(c.y), *parameters.view(c.bias)]
         constants = {
             **tiling.constants(c),
+            "BLENDS": c.blends and c.y.array == RESULT,
             "ROWS_FASTEST": self.rows_fastest,
             "MERGED_PHASES": self.phases,
         }

@@ -115,7 +115,7 @@ template <int Y_ROWS, int Y_COLUMNS, class BiasedSum>
 DEVICE void write_tile(const Destination& to, const Scalars& scalars, BiasedSum biased_sum) {
   constexpr int WIDTH = WRITE_WIDTH;
   bool vectors = WIDTH > 1 && to.vectors;
-  if (keeps_old(scalars)) {
+  if (BLENDS && keeps_old(scalars)) {
     if (vectors) write_tile_by<Y_ROWS, Y_COLUMNS, WIDTH, true>(to, scalars, biased_sum);
     else write_tile_by<Y_ROWS, Y_COLUMNS, 1, true>(to, scalars, biased_sum);
   } else {

@@ -29,7 +29,7 @@ class MainLoop(NamedTuple):
         params: list[int],
     ) -> Launch:
         """Given what the pass itself compiles in, and its fields of `Params`."""
-        constants, params = self.constants | constants, params + self.layout
+        constants, params = constants | self.constants, params + self.layout
         return parameters.launch(self.source, card, c, arrays, constants, params, *self[3:])
 
 

@@ -21,8 +21,8 @@ struct Sums {
     unretired_steps = 0;
 #pragma unroll
     for (int i = 0; i < SUMS; ++i) recent[i] = 0;
-    if (LONG_SUM)
-      for (int i = 0; i < SUMS; ++i) retired[i] = 0;
+#pragma unroll 4
+    for (int i = 0; i < LONG_SUM * SUMS; ++i) retired[i] = 0;
   }
 
   // A short chain rounds the sums as often as a whole one.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cupyconv.arrays import dense_steps
-from cupyconv.candidate import Card, Launch
+from cupyconv.candidate import RESULT, Card, Launch
 from cupyconv.lowering import Correlation, View
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.formats import Format
@@ -75,6 +75,7 @@ class WeightGradient:
         params += [*parameters.view(c.x), *parameters.view(c.y), *parameters.view(c.w)]
         constants = {
             **tiling.constants(c),
+            "BLENDS": c.blends and c.w.array == RESULT,
             "CHANNELS_FASTEST": channels_fastest,
             "ROWS_FASTEST": False,
             "WRITE_WIDTH": width,

@@ -31,7 +31,7 @@ STEP_TABLE = 128
 LOOP_REGISTERS = 28  # a consumer's addresses and counters
 MOST_STEP_TAPS = 8  # along the last axis, for its phases to be merged
 MOST_NOTES = 8192  # every block that packs TwoHalves reads them all
-MOST_PRODUCTS = 112  # of a chain, for the sake of the time to compile it
+MOST_CHAIN_SUMS = 1800  # over all its products; longer chains gain 2%, and take seconds to compile
 
 
 class Counts(NamedTuple):
@@ -79,14 +79,15 @@ def _block(
 
 @functools.lru_cache(maxsize=256)
 def _blocks(fmt: Format, filters: int, phases: int) -> tuple[Block, ...]:
-    """Blocks with as many sums as fit, with half as many, and in between with three consumers."""
+    """Blocks with the usual number of sums, with more and with fewer: (tiles, consumers, teams)."""
     sums = 64 if fmt.short_chains else 128  # of a thread
     found = []
     for width in likely_widths(filters, (80 if fmt == HALVES else 128) // phases):
         rows = width * phases
         most = max(min(2 * sums // rows, 8), 1)
         half = max(most // 2, 1)
-        shapes = (most, 2, 1), (most, 2, 2), (half, 2, 2), (half, 3, 1), (most * 3 // 2, 2, 1)
+        shapes = [(most, 2, 1), (most, 2, 2), (half, 2, 2), (most * 3 // 2, 2, 1)]
+        shapes += [(half, 3, 1)] * (fmt != HALVES)  # whose producers could not keep up
         found += [_block(fmt, rows, *shape, phases) for shape in shapes if shape[0] <= 8]
     return tuple(dict.fromkeys(filter(None, found)))
 
@@ -140,7 +141,6 @@ def _estimate(
         cost.products(block, fmt, filter_cells * block.tiles, fragments, steps, cuts.width, 8),
         cost.loads(x, block, chunks, cuts.rows, cuts.columns, cuts.row_span),
         filter_cells * fmt.cell_bytes,
-        cuts.positions * block.rows * np.where(splits > 1, 4, c.y.dtype.itemsize),
         cost.shared_sectors(c, cuts.positions * block.rows, cuts.width * phases, last.up),
     )
     seconds = cost.seconds(block, card, fmt, work) + correlate.other_seconds(c, packed, splits)
@@ -209,7 +209,8 @@ class _Main:
         step_taps = last.taps if work.phases > 1 else 1
         steps = counts.chunks * self.tiling.taps // (box[2].size if work.phases > 1 else 1)
         terms = ceil_div(step_taps, work.phases)
-        longest = min(fmt.longest_chain // terms, MOST_PRODUCTS // (block.tiles * step_taps))
+        step_sums = block.tiles * step_taps * (1 + fmt.short_sets) * packed.rows // 2
+        longest = min(fmt.longest_chain // terms, MOST_CHAIN_SUMS // step_sums)
         chains = tuple(
             range(max(longest, counts.slide) // counts.slide * counts.slide, 0, -counts.slide)
         )
@@ -223,7 +224,6 @@ class _Main:
             "SLIDE": counts.slide,
             "ROW_GROUP": packed.row_group,
             "WRITE_WIDTH": max(widths, default=1),
-            "BLENDS": packed.c.blends,
             "REDOES": redoes,
         }
         filters = RowsLayout(steps * step_taps * packed.rows * 2 * fmt.planes)

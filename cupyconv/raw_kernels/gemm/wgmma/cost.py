@@ -20,24 +20,21 @@ from cupyconv.raw_kernels.gemm.operand import Operand
 from cupyconv.raw_kernels.gemm.search import Many, soft_maximum
 from cupyconv.raw_kernels.gemm.wgmma.block import STAGERS, Block
 
-TENSOR = 0.48  # one row of a 64-column product, which the port feeds in half that time
-FRAGMENT = 20.0  # ldmatrix, for four warps
-BATCH = 33.0
-PRODUCT = 12.0
-CONFLICT = 13.0  # more for one that straddles two rows of a patch
-FLUSH = 0.69  # for each sum and step, adding up short chains
-PORT_LINE = 1.1  # a line of L1 that loads touch
-SECTOR = 0.58  # of the result, that is written in part
+TENSOR = 0.55  # one row of a 64-column product, which the port feeds in half that time
+FRAGMENT = 23.0  # ldmatrix, for four warps
+BATCH = 35.0
+PRODUCT = 13.0
+CONFLICT = 6.9  # more for one that straddles two rows of a patch
+FLUSH = 1.3  # for each sum and step, adding up short chains
+PORT_LINE = 0.43  # a line of L1 that loads touch
+SECTOR = 0.82  # of the result, that is written in part
 APART = 3  # times as much, if another job writes the rest
-WRITTEN_BYTE = 0.017
-HANDOVER = 120.0  # of a stage
-JOB = 2400.0
+JOB = 2700.0
 ROUND = 940.0  # waiting for loads
-INSTRUCTION = 5.2  # a team has one warp on each scheduler
-TABLES = 80.0
-MISS = 1.9  # shared memory leaves L1 room for few lines in flight
-BYTE = 0.023  # from L2, with all multiprocessors loading
-START = 8600.0
+INSTRUCTION = 5.6  # a team has one warp on each scheduler
+MISS = 1.4  # shared memory leaves L1 room for few lines in flight
+BYTE = 0.03  # from L2, with all multiprocessors loading
+START = 8200.0
 
 
 class Products(NamedTuple):
@@ -55,7 +52,7 @@ def products(
     """From a consumer's `rows` of products, and its `fragments` of `run` cells in a row."""
     fragments = fragments * (block.consumers * fmt.planes)
     straddling = (width % run != 0) * np.minimum(run / width, 1) * fragments
-    flushes = fmt.short_sets * np.ceil(steps / fmt.longest_chain) * block.tiles * block.rows
+    flushes = fmt.short_chains * np.ceil(steps / fmt.longest_chain) * block.tiles * block.rows
     return Products(
         rows * (block.consumers * (3 if fmt == HALVES else fmt.planes)),
         fragments,
@@ -86,7 +83,9 @@ def loads(
     rounds = np.ceil(per_thread / depth)
     instructions = rounds * depth * operand.instructions
     lines, volume = operand.traffic(chunks, rows, columns, span)
-    if abs(operand.view.channel) != 1:  # whole rows of the array run on into one another
+    if operand.vectors:  # a chunk takes two loads or more
+        lines = 2 * lines
+    elif abs(operand.view.channel) != 1:  # whole rows of the array run on into one another
         lines = np.where(span >= operand.width, np.minimum(lines, volume / 128), lines)
     return Loads(rounds, instructions, lines, volume, chunks * rows * columns * fmt.cell_bytes)
 
@@ -109,25 +108,22 @@ class Work(NamedTuple):
     products: Products  # of a stage, as are the next two
     loads: Loads
     copied_bytes: Many
-    written_bytes: Many  # by a job
-    shared_sectors: Many
+    shared_sectors: Many  # that a job writes
 
 
 def seconds(block: Block, card: Card, fmt: Format, work: Work) -> Many:
-    jobs, stages, products, loads, copied, written, sectors = work
+    jobs, stages, products, loads, copied, sectors = work
     port = products.rows / 4 + FRAGMENT * products.fragments + CONFLICT * products.straddling
     port += (loads.stored_bytes + copied) / 128 + PORT_LINE * loads.lines
     # With few products in a batch, a consumer also waits for its own fragments.
     alone = products.rows * (0.5 + PRODUCT / block.rows) + BATCH * products.fragments / block.batch
     alone /= block.consumers
     multiplying = (
-        soft_maximum(soft_maximum(TENSOR * products.rows, port), alone)
-        + FLUSH * products.flushes
-        + HANDOVER
+        soft_maximum(soft_maximum(TENSOR * products.rows, port), alone) + FLUSH * products.flushes
     )
-    consumers = stages * multiplying + SECTOR * sectors + WRITTEN_BYTE * written + JOB
+    consumers = stages * multiplying + SECTOR * sectors + JOB
 
-    path = ROUND * loads.rounds + INSTRUCTION * loads.instructions + TABLES
+    path = ROUND * loads.rounds + INSTRUCTION * loads.instructions
     memory = MISS * loads.lines + BYTE * (loads.bytes + copied)
     producers = stages * soft_maximum(path / block.teams, memory)
 

@@ -28,7 +28,9 @@ struct Constant {
 // registers.
 template <int FIRST, int END, class Body>
 DEVICE void unrolled(Body body) {
-  if constexpr (FIRST < END) body(Constant<FIRST>{}), unrolled<FIRST + 1, END>(body);
+  constexpr int MIDDLE = (FIRST + END) / 2;  // a long recursion is slow to compile
+  if constexpr (FIRST + 1 == END) body(Constant<FIRST>{});
+  else if constexpr (FIRST < END) unrolled<FIRST, MIDDLE>(body), unrolled<MIDDLE, END>(body);
 }
 
 template <class Walk>
@@ -49,9 +51,8 @@ class WgmmaLoop {
     for (; grains >= LENGTH; grains -= LENGTH) take<LENGTH>(stage.factor);
     if constexpr (TAIL) {
 #pragma unroll 1
-      for (; LENGTH > 4 && grains >= 4; grains -= 4) take<4>(stage.factor);
-      if (LENGTH > 2 && grains & 2) take<2>(stage.factor);
-      if (LENGTH > 1 && grains & 1) take<1>(stage.factor);
+      for (; LENGTH > 2 && grains >= 2; grains -= 2) take<2>(stage.factor);
+      if (LENGTH > 1 && grains) take<1>(stage.factor);
     }
     ring.give_back();
     ring.advance();

@@ -155,7 +155,6 @@ def _estimate(
         ),
         cost.Loads(*[a + b for a, b in both]),
         0 * stages,
-        4 * sums,
         (cuts.boxes > 1) * (abs(c.w.channel) > 1) * sums / cuts.taps,
     )
     seconds = cost.seconds(block, card, fmt, work) + finish.seconds(c.swapped(), splits)
@@ -207,8 +206,10 @@ def _launch(
         "STEP_TABLE": STEP_TABLE,
         "SLIDE": block.slide,
         "SPARE_TILES": int(_spare_tiles(block, octets)),
-        "REDOES": marks != NOTHING and dy.format == SPLIT,
+        "REDOES": False,
     }
+    if marks != NOTHING and dy.format == SPLIT:  # it adds to the sums of the first launch
+        constants |= {"REDOES": True, "BLENDS": True}
     counts = work.jobs, work.jobs, ceil_div(tiling.tiles, splits)
     layout = _gradient_layout(work.gradient, block.rows)
     loop = block.main_loop(
