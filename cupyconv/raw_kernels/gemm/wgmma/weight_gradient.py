@@ -195,7 +195,9 @@ def _launch(
     c = route.correlation.swapped()
     work = weight_gradient.WeightGradient(route, tiling, dy, block.rows, splits)
     patches = tiling.input, work.gradient
-    octets = tiling.input.chunks * tiling.taps * octets_per_chunk(c, dy.format)
+    # The launch that redoes stages may have a chunk past the last channel.
+    chunks = min(tiling.input.chunks, ceil_div(c.channels, dy.format.chunk))
+    octets = chunks * tiling.taps * octets_per_chunk(c, dy.format)
     in_flight = sum(ceil_div(p.loads, STAGERS) * p.operand.registers_per_load for p in patches)
     constants = {
         **work.sum_constants(CHAINS if block.slide == 1 else tiling.tile[2:3]),
