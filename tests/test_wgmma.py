@@ -134,6 +134,14 @@ def test_what_is_redone_is_blended_once(hopper, halves, direction):
     assert_close(result, 2 * wanted - 3 * old, per_sample=False)
 
 
+@pytest.mark.parametrize("channels", [3, 8])
+def test_redoing_fewer_channels_than_a_chunk(halves, channels):
+    x, w, dy = operands((4, channels, 32, 32), (16, channels, 5, 5), **PADDED)
+    x[1, 2, 3, 4] = 1e-20
+    wanted = expected("grad_weight", x, w, dy, **PADDED)
+    assert_close(halves("grad_weight", x, w, dy), wanted, per_sample=False)
+
+
 def test_infinity_in_the_weight_gradient_is_not_lost(halves):
     x, w, dy = operands(X, W, **PADDED)
     x[1, 3, 5, 5] = np.inf
