@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol
 
 # A launch names its arrays by their place in (first, second, bias, result, None, *scratch).
 FIRST, SECOND, BIAS, RESULT, NOTHING, SCRATCH = range(6)
@@ -64,6 +64,10 @@ class Call(NamedTuple):
     arrays: tuple[int, ...]
 
 
+def _never(similar: Any) -> None:
+    return None
+
+
 class Candidate(NamedTuple):
     """One way to compute a problem. The kernels that write the result apply alpha and beta."""
 
@@ -73,6 +77,8 @@ class Candidate(NamedTuple):
     launches: tuple[Launch | Call, ...]
     scratch: tuple[int, ...]  # the bytes of each scratch array
     reserve: int = 0  # bytes set aside for a library's work area, whose size shows once it is built
+    # The same way for a problem like this one, or None if it suits that badly; see typical.py.
+    refit: Callable[[Any], Candidate | None] = _never
 
     @property
     def planned_bytes(self) -> int:

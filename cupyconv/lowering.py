@@ -7,6 +7,7 @@ with the reversed filters. The weight gradient is the forward correlation with w
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -110,7 +111,7 @@ class Correlation:
     blends: bool  # alpha and beta may differ from 1 and 0
     problem: Problem = field(compare=False)  # what it was lowered from
 
-    @property
+    @functools.cached_property
     def folds(self) -> bool:
         return any(axis.fold != (0, 0) for axis in self.axes)
 
@@ -118,7 +119,7 @@ class Correlation:
     def extends(self) -> bool:
         return self.boundary != "constant" and not self.folds
 
-    @property
+    @functools.cached_property
     def upsamples(self) -> bool:
         return any(axis.up > 1 for axis in self.axes)
 
@@ -135,7 +136,7 @@ class Correlation:
             sizes += [(axis.taps, axis.position_stride) for axis in self.axes]
         return sizes
 
-    @property
+    @functools.cached_property
     def outputs(self) -> int:
         return math.prod([size for size, _ in self.output_sizes])
 
@@ -145,7 +146,7 @@ class Correlation:
         inputs = self.batch * self.groups * self.channels * math.prod([a.inputs for a in self.axes])
         return inputs * self.x.dtype.itemsize + self.outputs * self.y.dtype.itemsize
 
-    @property
+    @functools.cached_property
     def taps(self) -> int:
         return math.prod([axis.taps for axis in self.axes])
 
@@ -156,7 +157,7 @@ class Correlation:
             return self.channels
         return self.channels * math.prod([axis.taps_per_output for axis in self.axes])
 
-    @property
+    @functools.cached_property
     def reach(self) -> int:
         """The largest count or coordinate, even in a tile that overhangs the array."""
         reaches = [
@@ -192,6 +193,7 @@ class Correlation:
     def in_three_axes(self) -> Correlation:
         return replace(self, axes=(Axis(),) * (3 - len(self.axes)) + self.axes)
 
+    @functools.cached_property
     def swapped(self) -> Correlation:
         """Turn a weight gradient into a correlation that writes dw, or turn that back.
 
@@ -222,7 +224,7 @@ class Correlation:
         )
 
     def solved_for_y(self) -> Correlation:
-        return self.swapped() if self.weight_gradient else self
+        return self.swapped if self.weight_gradient else self
 
 
 def sum_type(dtype: np.dtype[Any]) -> np.dtype[Any]:

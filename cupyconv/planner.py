@@ -68,9 +68,13 @@ def _convolutions(problem: Problem, card: Card, count: int) -> list[Candidate]:
         raise too_much(finish.bytes_per_split(correlation))
     engines = problem.settings.recipe.engines
     tries = [engines]
-    if count == 1 and len(engines) > 1 and (typical := typical_of(correlation)):
-        tries.insert(0, _likely_engines(typical, card, problem.settings))
-    for some in tries:
+    if count == 1 and (typical := typical_of(correlation)):
+        like, likely = _typical_choice(typical, card, problem.settings)
+        if like and (own := like.refit(correlation)) and own.planned_bytes <= limit:
+            rivals = _offers(correlation, card, 1, tuple([e for e in engines if e == "cudnn"]))
+            return [own, *[rival for rival in rivals if rival.planned_bytes <= limit]]
+        tries.insert(0, likely)
+    for some in dict.fromkeys(tries):
         found = _offers(correlation, card, count, some)
         if fitting := [candidate for candidate in found if candidate.planned_bytes <= limit]:
             return fitting
@@ -88,15 +92,25 @@ def _offers(c: Correlation, card: Card, count: int, engines: tuple[str, ...]) ->
     return found
 
 
-@functools.lru_cache(maxsize=256)
-def _likely_engines(typical: Correlation, card: Card, settings: Settings) -> tuple[str, ...]:
-    """Those that come near the best on a typical problem. Its strides are unfit for cuDNN."""
+@functools.lru_cache(maxsize=512)
+def _typical_choice(
+    typical: Correlation, card: Card, settings: Settings
+) -> tuple[Candidate | None, tuple[str, ...]]:
+    """The best candidate, and the engines that come near it.
+
+    A typical problem's strides are unfit for cuDNN, which needs no search anyway.
+    """
     engines = settings.recipe.engines
-    found = _offers(typical, card, 1, tuple([e for e in engines if e != "cudnn"]))
+    try:
+        found = _offers(typical, card, 1, tuple([e for e in engines if e != "cudnn"]))
+    except UnsupportedError:
+        found = []
     found = [each for each in found if each.planned_bytes <= typical.workspace_limit]
-    best = min([each.seconds for each in found], default=0)
-    near = {each.algo for each in found if each.seconds <= NEAR * best}
-    return tuple([e for e in engines if e in near or e == "cudnn"])
+    if not found:
+        return None, engines
+    best = min(found, key=lambda each: each.seconds)
+    near = {each.algo for each in found if each.seconds <= NEAR * best.seconds}
+    return best, tuple([e for e in engines if e in near or e == "cudnn"])
 
 
 def execute(
@@ -226,9 +240,7 @@ def _choose_recast(recast: Recast, *arrays: Any) -> DeviceProgram:
 def forget() -> None:
     _choose.cache_clear()
     _choose_recast.cache_clear()
-    _likely_engines.cache_clear()
-    direct.forget()
-    gemm.forget()
+    _typical_choice.cache_clear()
     tuning.forget()
 
 

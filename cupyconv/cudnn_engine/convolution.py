@@ -26,9 +26,9 @@ LAUNCH_SECONDS = 1.2e-5
 
 def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
     problem, settings = c.problem, c.problem.settings
-    dtype, tf32 = _arithmetic(c, card)
-    if settings.algo == "auto" and not _suits_auto(c, card, dtype):
+    if settings.algo == "auto" and not _suits_auto(c, card):
         return []
+    dtype, tf32 = _arithmetic(c, card)
     c.require_tuned_kind()
     require(c.dtype, problem.rank)
     padding, extra = _split_padding(problem)
@@ -86,11 +86,12 @@ def _arithmetic(c: Correlation, card: Card) -> tuple[np.dtype[Any], bool]:
     return dtype, tf32
 
 
-def _suits_auto(c: Correlation, card: Card, dtype: np.dtype[Any]) -> bool:
+def _suits_auto(c: Correlation, card: Card) -> bool:
     """Whether cuDNN has a fast kernel for this, and keeps the whole contract on it."""
     settings = c.problem.settings
     narrow = c.dtype.itemsize == 2 or (c.tf32 and c.dtype == np.float32)
-    on_tensor_cores = narrow and dtype == c.dtype and card.arch >= 80
+    if not narrow or card.arch < 80:
+        return False
     # Outside these bounds it ran 4 to 100 times slower on an H100.
     sides, dilated = c.problem.w.shape[2:], max(settings.dilation) > 1
     usual = c.channels % 32 == c.filters % 32 == 0 and max(sides) <= 5
@@ -100,7 +101,7 @@ def _suits_auto(c: Correlation, card: Card, dtype: np.dtype[Any]) -> bool:
     nan_stays_local = c.groups == 1 and not (dilated and c.problem.unknown == "x")
     # With less room, the heuristic falls back on kernels that are a thousand times slower.
     has_room = c.workspace_limit >= 4 * _operand_bytes(c.problem) + 2**26
-    return on_tensor_cores and usual and nan_stays_local and has_room
+    return usual and nan_stays_local and has_room and _arithmetic(c, card)[0] == c.dtype
 
 
 def _operand_bytes(problem: Problem) -> int:

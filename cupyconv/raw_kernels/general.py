@@ -6,6 +6,7 @@ from cupyconv.candidate import SCRATCH, Candidate, Card
 from cupyconv.lowering import Correlation, Unshared
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.parameters import ceil_div, divisor
+from cupyconv.raw_kernels.typical import on_time
 
 THREADS = 256
 MOST_WORKERS = THREADS * 256  # finish.cu adds an output's splits one after another
@@ -13,6 +14,7 @@ MOST_WORKERS = THREADS * 256  # finish.cu adds an output's splits one after anot
 # H100, in instructions of one thread; a multiprocessor retires this many a second on this kernel.
 INSTRUCTIONS_PER_SECOND = 1.2e11
 SETUP, PER_TAP, PER_TERM = 400, 26, 12
+SLACK = 1.1  # of a refit
 
 
 def candidate(problem: Correlation, card: Card) -> Candidate:
@@ -64,7 +66,8 @@ def candidate(problem: Correlation, card: Card) -> Candidate:
     seconds = instructions / INSTRUCTIONS_PER_SECOND / min(blocks, card.multiprocessors)
     seconds += finish.LAUNCH_SECONDS * (1 + len(route.launches))
     method = f"plain loops, {workers} thread{'s' * (workers > 1)} for each output"
-    return Candidate("direct", method, seconds, (launch, *route.launches), route.scratch)
+    refit = on_time(lambda similar: candidate(similar, card), problem, seconds, SLACK)
+    return Candidate("direct", method, seconds, (launch, *route.launches), route.scratch, 0, refit)
 
 
 def _workers(jobs: int, terms: int, card: Card, most: int) -> int:

@@ -1,57 +1,52 @@
-"""Rounds a problem's sizes, so that a stream of similar ones shares one search and its kernels."""
+"""Rounds a problem's sizes, so that a stream of similar ones shares one search and its kernels.
+
+The planner searches for the *typical* problem, and has the winner `refit` to each real one. That
+holds if it takes little longer than is *due*. The result depends on the problem alone.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
+from cupyconv.arrays import dense_steps
+from cupyconv.candidate import Candidate
 from cupyconv.lowering import Axis, Correlation, View
 
 # Sides are rounded from the first of these on. Networks use few smaller ones, such as 56 and 96,
 # and those get a search of their own; but if any side is unusual, the second limit holds.
 LEAST_ROUNDED, LEAST_UNUSUAL = 192, 33
 LEAST_ROUNDED_BATCH = 8
+SECTOR = 32  # bytes; no search asks for more alignment
 FIXED_SECONDS = 1e-5  # of a call, whatever its size
 
 
 def typical_of(c: Correlation) -> Correlation | None:
-    """The problem with its large sizes rounded to powers of two; None if it has none.
-
-    Long strides keep only their common alignment, which is all that a search asks of them.
-    """
-    usual = all(_is_usual(a.inputs) or _is_usual(a.outputs) for a in c.axes)
-    least = LEAST_ROUNDED if usual else LEAST_UNUSUAL
-
-    def rounded(size: int, least: int) -> int:
-        return size if size < least else 1 << round(math.log2(size))
-
-    def is_long(step: int) -> bool:
-        # That of a few channels that come last decides how a patch is loaded, and stays.
-        few = 0 < step <= min(c.groups * max(c.channels, c.filters), LEAST_ROUNDED - 1)
-        return abs(step) >= least and not few
-
-    def shortened(v: View, spatial: list[int]) -> tuple[View, list[int]]:
-        steps = [v.outer, v.group, v.channel, *spatial]
-        aligned = LEAST_ROUNDED + math.gcd(16, *filter(is_long, steps))
-        outer, group, channel, *rest = [aligned if is_long(step) else step for step in steps]
-        return v._replace(outer=outer, group=group, channel=channel), rest
-
-    def axis(a: Axis, x_stride: int, y_stride: int) -> Axis:
-        outputs = rounded(a.outputs, least)
-        inputs = a.inputs if a.outputs < least else outputs * a.stride // a.up + 1
-        return a._replace(inputs=inputs, outputs=outputs, x_stride=x_stride, y_stride=y_stride)
-
-    small = c.batch < LEAST_ROUNDED_BATCH and max(a.outputs for a in c.axes) < least
+    """The problem with its large sizes rounded to powers of two; None if it has none."""
+    least = LEAST_ROUNDED if has_usual_sides(c) else LEAST_UNUSUAL
+    small = c.batch < LEAST_ROUNDED_BATCH and max([a.outputs for a in c.axes]) < least
     if small or c.folds:
         return None
-    x, x_strides = shortened(c.x, [a.x_stride for a in c.axes])
-    y, y_strides = shortened(c.y, [a.y_stride for a in c.axes])
-    batch, axes = (
-        rounded(c.batch, LEAST_ROUNDED_BATCH),
-        tuple(map(axis, c.axes, x_strides, y_strides)),
+    inputs, outputs = zip(*[_sides(a, least, a is c.axes[-1]) for a in c.axes], strict=True)
+    x, x_strides = _strides(c.x, [(a.inputs, a.x_stride) for a in c.axes], inputs, least)
+    y, y_strides = _strides(c.y, [(a.outputs, a.y_stride) for a in c.axes], outputs, least)
+    axes = [
+        a._replace(inputs=n, outputs=o, x_stride=x_stride, y_stride=y_stride)
+        for a, n, o, x_stride, y_stride in zip(
+            c.axes, inputs, outputs, x_strides, y_strides, strict=True
+        )
+    ]
+    batch = _rounded(c.batch, LEAST_ROUNDED_BATCH)
+    return replace(c, batch=batch, axes=tuple(axes), x=x, y=y)
+
+
+def has_usual_sides(c: Correlation) -> bool:
+    """Whether each is small, or has at most three significant bits."""
+    return all(
+        any(side < LEAST_UNUSUAL or side // (side & -side) < 8 for side in (a.inputs, a.outputs))
+        for a in c.axes
     )
-    limit = 1 << c.workspace_limit.bit_length() >> 1  # after a detour it varies with the sizes
-    return replace(c, batch=batch, axes=axes, x=x, y=y, workspace_limit=limit)
 
 
 def scaled(seconds: float, factor: float) -> float:
@@ -61,9 +56,56 @@ def scaled(seconds: float, factor: float) -> float:
 
 def due_seconds(c: Correlation, typical: Correlation, seconds: float) -> float:
     """What c should take, if its typical problem takes so many seconds."""
-    return scaled(seconds, c.outputs / typical.outputs)
+    return scaled(seconds, c.outputs * c.terms / (typical.outputs * typical.terms))
 
 
-def _is_usual(side: int) -> bool:
-    """Whether it is small, or has at most three significant bits."""
-    return side < LEAST_UNUSUAL or side // (side & -side) < 8
+def on_time(
+    plan: Callable[[Correlation], Candidate | None],
+    typical: Correlation,
+    seconds: float,
+    slack: float,
+) -> Callable[[Correlation], Candidate | None]:
+    """A `refit` that keeps what `plan` gives if it takes at most `slack` times what is due."""
+
+    def refit(c: Correlation) -> Candidate | None:
+        found = plan(c)
+        return (
+            found if found and found.seconds <= slack * due_seconds(c, typical, seconds) else None
+        )
+
+    return refit
+
+
+def _rounded(size: int, least: int) -> int:
+    return size if size < least else 1 << round(math.log2(size))
+
+
+def _sides(a: Axis, least: int, is_last: bool) -> tuple[int, int]:
+    """Inputs and outputs. The last axis stays odd or even, for pairs and for merged phases."""
+    if a.outputs < least:
+        return a.inputs, a.outputs
+    outputs = _rounded(a.outputs, least) - a.outputs % 2 * is_last
+    inputs = max((outputs * a.stride + (a.taps - 1) * a.dilation - 2 * a.before) // a.up, 2)
+    return inputs - (inputs - a.inputs) % 2 * is_last, outputs
+
+
+def _strides(
+    v: View, axes: list[tuple[int, int]], sizes: tuple[int, ...], least: int
+) -> tuple[View, list[int]]:
+    """From axes of (size, stride), those for the new sizes.
+
+    Long ones keep only their common alignment, which is all that a search asks of them; and if
+    channels come last, whether the axes are one run of memory.
+    """
+    real_sizes, strides = map(list, zip(*axes, strict=True))
+    last = strides[-1]
+    least = max(least, abs(last) + 1)
+    steps = [v.outer, v.group, v.channel, *strides]
+    alignment = math.gcd(
+        SECTOR // v.dtype.itemsize, *[step for step in steps if abs(step) >= least]
+    )
+    long = SECTOR * (LEAST_ROUNDED + abs(last)) + alignment
+    outer, group, channel, *rest = [long if abs(step) >= least else step for step in steps]
+    if last > 1 and strides == [last * step for step in dense_steps(real_sizes)]:
+        rest = [last * step for step in dense_steps(sizes)]
+    return v._replace(outer=outer, group=group, channel=channel), rest

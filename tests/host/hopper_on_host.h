@@ -52,7 +52,12 @@ static void take_product(const Product& product) {
   auto field = [&](int bit) { return int(product.b >> bit & 0x3fff); };
   auto element = [&](int k, int n) {
     int square = field(0) + k / PER_UNIT * field(16) + n / 8 * field(32);
-    const char* unit = shared_unit(16 * (square + (TRANSPOSED ? k % 8 : n % 8)));
+    int place = square + (TRANSPOSED ? k % 8 : n % 8);
+    if (product.b >> 62 == 1) {  // the 128-byte swizzle, which goes by the address
+      place = field(0) + k / PER_UNIT + n / 8 * field(32) + n % 8 * 8;
+      place ^= place / 8 % 8;
+    }
+    const char* unit = shared_unit(16 * place);
     u32 bits = 0;
     memcpy(&bits, unit + (TRANSPOSED ? n % 8 : k % PER_UNIT) * sizeof(T), sizeof(T));
     return bits;
@@ -69,6 +74,8 @@ static void take_product(const Product& product) {
   }
 }
 }  // namespace host
+
+static char* aligned_shared() { return dynamic_shared(); }
 
 static void sync_threads(int number, int count) {
   static int arrived[16], rounds[16];

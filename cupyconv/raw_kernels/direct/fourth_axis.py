@@ -12,7 +12,7 @@ from cupyconv.arrays import dense_steps
 from cupyconv.candidate import SCRATCH, Card
 from cupyconv.lowering import Correlation, View, no_bias
 from cupyconv.raw_kernels import finish
-from cupyconv.raw_kernels.direct.tiling import Detour
+from cupyconv.raw_kernels.detour import Detour
 
 METHOD = "takes the first axis as batch and channels"
 

@@ -15,9 +15,9 @@ from cupyconv.arrays import dense_steps
 from cupyconv.candidate import SCRATCH, Card, Launch
 from cupyconv.lowering import Axis, Correlation, View, no_bias, sum_type
 from cupyconv.raw_kernels import finish, parameters
+from cupyconv.raw_kernels.detour import Detour
 from cupyconv.raw_kernels.direct.method import MOST_SCRATCH
 from cupyconv.raw_kernels.direct.patch import DIMENSIONS, UNIT, WIDTH
-from cupyconv.raw_kernels.direct.tiling import Detour
 from cupyconv.raw_kernels.parameters import ceil_div, divisor, rounded_up
 
 SOURCE, THREADS, ROWS = ("direct/late_taps.cu", "late_taps"), 256, 8
@@ -28,6 +28,7 @@ MOST_SUMS = 24
 
 def added_afterwards(c: Correlation, card: Card) -> Detour | None:
     """None unless `c` is of that kind, and the sums fit."""
+    c = c.in_three_axes()
     *outer, last = c.axes
     if c.weight_gradient or c.folds or c.order or c.fill != 0 or last.stride > 1:
         return None

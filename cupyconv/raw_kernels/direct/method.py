@@ -30,8 +30,7 @@ from cupyconv.raw_kernels.direct.search import (
     up_to,
 )
 from cupyconv.raw_kernels.direct.tiling import Tiling
-from cupyconv.raw_kernels.parameters import ceil_div, rounded_up
-from cupyconv.raw_kernels.typical import scaled
+from cupyconv.raw_kernels.parameters import rounded_up
 
 MOST_THREADS = 256
 MOST_TOGETHER = 8  # filters whose gradients a thread writes at once
@@ -49,6 +48,9 @@ class Offer(NamedTuple):
     layouts: list[Layout]
     tile: Cuts  # the one of the method's tiles that the cut has
     arrays: Cuts  # the cut again, in that form
+
+    def candidate(self) -> Candidate:
+        return self.method.candidate(self.cut, self.layouts, self.seconds)
 
 
 class Method(Tiling):
@@ -112,20 +114,6 @@ class Method(Tiling):
         return [
             Offer(s, self, c, layouts[c.place], self.tried.at([c.number]), cuts.at([i]))
             for i, (s, c) in timed
-        ]
-
-    def reuse(self, like: Offer) -> list[Offer]:
-        """The very cut of a similar problem, with only its patches shared out anew."""
-
-        def rounds(cut: Cuts) -> int:
-            """Of patches, on the busiest multiprocessor."""
-            return int(ceil_div(cut.blocks, self.card.multiprocessors) * cut.each)
-
-        return [
-            like._replace(
-                seconds=scaled(like.seconds, rounds(cut) / rounds(like.cut)), method=self, cut=cut
-            )
-            for cut in self.split(like.arrays.at([0])).singles()
         ]
 
     def _timed(self, cuts: Cuts) -> Cuts:
@@ -247,7 +235,7 @@ class Method(Tiling):
         owners, patches = counts[GROUP] * counts[CHANNEL], counts[0] * counts[DEPTH:].prod(0)
         room, most_splits = self.card.multiprocessors * cuts.resident, np.inf
         if self.c.weight_gradient:
-            owners, swapped = owners * np.ceil(self.c.channels / cuts.channels), self.c.swapped()
+            owners, swapped = owners * np.ceil(self.c.channels / cuts.channels), self.c.swapped
             scratch = max(MOST_SCRATCH // finish.bytes_per_split(swapped), 1)
             most_splits = min(finish.most_splits(swapped), scratch)
         # More waves of blocks may fill the card better than one, but each has to start and finish.
@@ -278,7 +266,7 @@ class Method(Tiling):
             weights = cuts.groups * cuts.filters * cuts.channels * c.taps
             per_weight = 15 + 80 / np.minimum(cuts.filters, MOST_TOGETHER)
             setup = setup + per_weight * np.ceil(weights / cuts.threads)
-            others = finish.seconds(c.swapped(), cuts.splits)
+            others = finish.seconds(c.swapped, cuts.splits)
         else:
             chunks, others = np.ceil(c.channels / cuts.channels), finish.seconds(c, 1)
             loads = loads.times(chunks)._replace(rows=loads.rows * np.minimum(chunks, cuts.buffers))

@@ -38,7 +38,10 @@ class Layout(NamedTuple):
 
     def offset(self, cell: Sequence[Any]) -> Any:
         sides = zip(cell, self.periods, self.pitches, self.skews, strict=True)
-        return sum(i * pitch + i // period * skew for i, period, pitch, skew in sides)
+        return sum(
+            i * pitch + (0 if period == 1 else i // period * skew)
+            for i, period, pitch, skew in sides
+        )
 
 
 class Operand:
@@ -194,7 +197,8 @@ class Operand:
             if periods[d] == 1:
                 pitches[d], skews[d] = size + skew * UNIT, 0
             size = size + (cells[d] - 1) * pitches[d] + (cells[d] - 1) // periods[d] * skews[d]
-        size = rounded_up(self.lead + size, SECTOR)
+        # Room for any `lead`, since similar problems share layouts.
+        size = rounded_up(UNIT * self.streams + size, SECTOR)
         return Layout(cells, periods, pitches, skews, size)
 
     def constants(self, layout: Layout, extends: bool = False) -> str:

@@ -13,8 +13,9 @@ from cupyconv.arrays import dense_steps
 from cupyconv.candidate import SCRATCH, Card, Launch
 from cupyconv.lowering import Axis, Correlation, View, merge_pointwise, no_bias
 from cupyconv.raw_kernels import finish
+from cupyconv.raw_kernels.detour import Detour
 from cupyconv.raw_kernels.direct.search import Cuts
-from cupyconv.raw_kernels.direct.tiling import Detour, Tiling
+from cupyconv.raw_kernels.direct.tiling import Tiling
 from cupyconv.raw_kernels.parameters import ceil_div
 
 LEAST_TAPS = 64

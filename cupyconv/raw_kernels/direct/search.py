@@ -36,6 +36,10 @@ class Cuts:
         picks = np.indices([column.shape[-1] for column in columns]).reshape(len(columns), -1)
         return cls(**{n: c[..., p] for n, c, p in zip(choices, columns, picks, strict=True)})
 
+    @classmethod
+    def joined(cls, parts: list[Cuts]) -> Cuts:
+        return cls(**{n: np.concatenate([vars(p)[n] for p in parts], -1) for n in vars(parts[0])})
+
     def at(self, picks: Any) -> Cuts:
         return Cuts(**{name: column.take(picks, -1) for name, column in self.__dict__.items()})
 

@@ -6,11 +6,11 @@ import abc
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
-from cupyconv.candidate import RESERVED_BYTES, RESULT, SCRATCH, Candidate, Card, Launch
+from cupyconv.candidate import RESERVED_BYTES, RESULT, SCRATCH, Card, Launch
 from cupyconv.lowering import Correlation, View, sum_type
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.direct.patch import (
@@ -24,27 +24,6 @@ from cupyconv.raw_kernels.direct.patch import (
 )
 from cupyconv.raw_kernels.direct.search import Cuts
 from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisors, rounded_up
-
-
-class Detour(NamedTuple):
-    """Another problem with the same result, and the launches that come before and after it."""
-
-    method: str
-    correlation: Correlation
-    launches: tuple[Launch, ...]
-    scratch: tuple[int, ...]
-    seconds: float
-    closing: tuple[Launch, ...] = ()
-
-    def around(self, rest: Candidate) -> Candidate:
-        """`rest` solves the other problem, with its scratch numbered after this one's."""
-        return Candidate(
-            rest.algo,
-            f"{self.method}; {rest.method}",
-            self.seconds + rest.seconds,
-            self.launches + rest.launches + self.closing,
-            self.scratch + rest.scratch,
-        )
 
 
 class Tiling(abc.ABC):
@@ -129,8 +108,8 @@ class Tiling(abc.ABC):
         """
         c, route, (x, y) = self.c, self.route, layouts
         if c.weight_gradient:
-            route = finish.route(c.swapped(), self.card, cut.splits, self.scratch)
-            c = route.correlation.swapped()
+            route = finish.route(c.swapped, self.card, cut.splits, self.scratch)
+            c = route.correlation.swapped
         filters, tap_strides = w or (c.w, [a.w_stride for a in c.axes])
         x_table, y_table, buffer_bytes = self._buffer(x, y)
         x_steps, y_steps = self._patch_steps(x, y)

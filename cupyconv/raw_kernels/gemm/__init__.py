@@ -7,7 +7,6 @@ A *method* is a main loop, `mma` or `wgmma`, in one format. Each lists the ways 
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ from cupyconv.raw_kernels.gemm.mma import weight_gradient as mma_weight_gradient
 from cupyconv.raw_kernels.gemm.search import ANY_TILE, Cut
 from cupyconv.raw_kernels.gemm.wgmma import correlate as wgmma_correlate
 from cupyconv.raw_kernels.gemm.wgmma import weight_gradient as wgmma_weight_gradient
-from cupyconv.raw_kernels.typical import due_seconds, typical_of
+from cupyconv.raw_kernels.typical import due_seconds
 
 # Offsets and coordinates have 64 bits, but the counts of channels, taps and tiles have 32.
 MAX_COUNT = 2**30
@@ -42,14 +41,6 @@ def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
     c = c.in_three_axes()
     if max(c.channels * c.taps, c.filters) >= MAX_COUNT:
         raise UnsupportedError("takes fewer than 2**30 filters, and weights in each")
-    if count == 1 and (typical := _typical(c)) and (like := _typical_offer(typical, card)):
-        due = due_seconds(c, typical, like.cut.seconds)
-        for cut, slack in ((like.cut, SAME_TILE), (like.cut._replace(tile=ANY_TILE), SAME_BLOCK)):
-            for near in like.planner.search(c, card, like.format, 1, cut):
-                if near.seconds <= slack * due:
-                    candidate = _candidate(c, card, like._replace(cut=near))
-                    if candidate.planned_bytes <= c.workspace_limit:
-                        return [candidate]
     found = []
     for offer in _offers(c, card, count):
         found.append(_candidate(c, card, offer))
@@ -58,10 +49,6 @@ def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
     if not found:
         raise UnsupportedError("would need too many blocks for this shape")
     return found
-
-
-def forget() -> None:
-    _typical_offer.cache_clear()
 
 
 def _offers(c: Correlation, card: Card, count: int) -> list[Offer]:
@@ -85,19 +72,17 @@ def _candidate(c: Correlation, card: Card, offer: Offer) -> Candidate:
     # The models rank cuts, which all move the same arrays, and so leave that out.
     moving = 1.2 * c.bytes / finish.MEMORY_BYTES_PER_SECOND
     candidate: Candidate = offer.planner.candidate(c, card, offer.format, offer.cut)
-    return candidate._replace(seconds=(candidate.seconds**3 + moving**3) ** (1 / 3))
+    seconds = (candidate.seconds**3 + moving**3) ** (1 / 3)
+    return candidate._replace(seconds=seconds, refit=functools.partial(_refit, c, card, offer))
 
 
-def _typical(c: Correlation) -> Correlation | None:
-    """The last axis stays odd or even, since that decides on pairs and on merged phases."""
-    typical = typical_of(c)
-    if not typical or max(max(a.up, a.dilation) for a in c.axes) > MOST_TYPICAL_STEP:
+def _refit(typical: Correlation, card: Card, like: Offer, c: Correlation) -> Candidate | None:
+    if max([max(a.up, a.dilation) for a in c.axes]) > MOST_TYPICAL_STEP:
         return None
-    *outer, last = typical.axes
-    inputs, outputs = (n - (n - real) % 2 for n, real in zip(last[:2], c.axes[2][:2], strict=True))
-    return replace(typical, axes=(*outer, last._replace(inputs=inputs, outputs=outputs)))
-
-
-@functools.lru_cache(maxsize=256)
-def _typical_offer(c: Correlation, card: Card) -> Offer | None:
-    return next(iter(_offers(c, card, 1)), None)
+    c = c.in_three_axes()
+    due = due_seconds(c, typical, like.cut.seconds)
+    for cut, slack in ((like.cut, SAME_TILE), (like.cut._replace(tile=ANY_TILE), SAME_BLOCK)):
+        for near in like.planner.search(c, card, like.format, 1, cut):
+            if near.seconds <= slack * due:
+                return _candidate(c, card, like._replace(cut=near))
+    return None

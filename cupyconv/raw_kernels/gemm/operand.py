@@ -19,8 +19,9 @@ class Operand(NamedTuple):
     channels: int
     format: Format
     vectors: bool  # a chunk is contiguous and aligned
-    pairs: bool  # so are two 16-bit neighbours along the last axis
-    width: int  # of that axis
+    width: int  # of the last axis
+    pairs: bool = False  # two neighbours along it are loaded together
+    copy_width: int = 0  # or so many are copied as they are, past the stager
 
     @property
     def ragged(self) -> bool:
@@ -65,6 +66,10 @@ class Operand(NamedTuple):
         """How many chunks of so many rows a table has room for. With `vectors` they share it."""
         return np.where(entries >= rows, np.inf, 0) if self.vectors else entries / rows
 
+    def table_entries(self, chunks: Any, rows: Any, columns: Any) -> Any:
+        """At most, for a patch of that shape."""
+        return 0 if self.copy_width else columns + rows * (1 if self.vectors else chunks)
+
     def pitch(self, cells: int, chunks: int) -> int:
         """From chunk to chunk in shared memory."""
         if not self.vectors or chunks == 1:
@@ -82,26 +87,32 @@ class Operand(NamedTuple):
 
 
 def input_of(c: Correlation, fmt: Format, may_pair: bool = False) -> Operand:
-    last = c.axes[2]
+    last, strides = c.axes[2], [axis.x_stride for axis in c.axes]
+    x = _operand(c.x, c.channels, fmt, strides, last.inputs)
     # The rows of a patch must have no gaps, whatever its tile.
     may_pair &= last.stride <= min(last.taps, 2) and (last.stride == 1 or last.dilation == 1)
-    may_pair &= not c.extends
-    return _operand(c.x, c.channels, fmt, [axis.x_stride for axis in c.axes], last.inputs, may_pair)
+    return x._replace(pairs=may_pair and not c.extends and _neighbours(x, strides) > 1)
 
 
-def gradient_of(c: Correlation, fmt: Format, may_pair: bool = False) -> Operand:
-    strides = [axis.y_stride for axis in c.axes]
-    return _operand(c.y, c.filters, fmt, strides, c.axes[2].outputs, may_pair)
+def gradient_of(c: Correlation, fmt: Format, may_copy: bool = False) -> Operand:
+    last, strides = c.axes[2], [axis.y_stride for axis in c.axes]
+    dy = _operand(c.y, c.filters, fmt, strides, last.outputs)
+    width = _neighbours(dy, strides)
+    may_copy &= c.y.dtype == c.dtype and last.up == 1 and width > 1
+    return dy._replace(copy_width=width * may_copy)
 
 
-def _operand(
-    view: View, channels: int, fmt: Format, strides: list[int], width: int, may_pair: bool
-) -> Operand:
-    size, outer = view.dtype.itemsize, math.gcd(view.offset, view.outer, view.group, *strides[:2])
-    aligned = math.gcd(fmt.chunk, outer, strides[2]) * size % 16 == view.misalignment == 0
+def _operand(view: View, channels: int, fmt: Format, strides: list[int], width: int) -> Operand:
+    steps = math.gcd(fmt.chunk, view.offset, view.outer, view.group, *strides)
+    aligned = steps * view.dtype.itemsize % 16 == view.misalignment == 0
     vectors = view.channel == 1 and aligned and channels % fmt.chunk == 0
-    even = math.gcd(outer, view.channel, width) % 2 == view.misalignment % (2 * size) == 0
-    pairs = (
-        may_pair and strides[2] == 1 and even and size == 2 and not vectors
-    )  # wider ones gain nothing
-    return Operand(view, channels, fmt, vectors, pairs, width)
+    return Operand(view, channels, fmt, vectors, width)
+
+
+def _neighbours(operand: Operand, strides: list[int]) -> int:
+    """How many 16-bit values of a row one aligned load can take. Wider types gain nothing."""
+    view = operand.view
+    if view.dtype.itemsize != 2 or strides[2] != 1 or operand.vectors:
+        return 1
+    steps = view.offset, view.outer, view.group, view.channel, *strides[:2]
+    return math.gcd(8, *steps, operand.width, view.misalignment // 2)

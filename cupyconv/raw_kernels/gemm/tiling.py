@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple, TypeAlias
 
@@ -37,6 +38,11 @@ Box: TypeAlias = tuple[BoxAxis, ...]
 
 
 def lattices(c: Correlation) -> tuple[Lattice, ...]:
+    return _lattices(c.axes)
+
+
+@functools.lru_cache(maxsize=8)  # planning one problem asks many times
+def _lattices(axes: tuple[Axis, ...]) -> tuple[Lattice, ...]:
     def lattice(axis: Axis, outer: bool) -> Lattice:
         phases = axis.up
         # Outputs a dilation apart share their inputs, so a tile of them has a small halo. On the
@@ -48,7 +54,7 @@ def lattices(c: Correlation) -> tuple[Lattice, ...]:
             min(phases, axis.outputs), outputs, axis.taps_per_output, stride, axis.input_step
         )
 
-    return tuple(lattice(axis, outer=a < 2) for a, axis in enumerate(c.axes))
+    return tuple(lattice(axis, outer=a < 2) for a, axis in enumerate(axes))
 
 
 def slide(axis: Axis, part: BoxAxis) -> int:
@@ -67,7 +73,9 @@ class PatchAxis(NamedTuple):
 class Patch:
     """Some chunks of a box of an array, as they lie in shared memory."""
 
-    def __init__(self, axes: list[PatchAxis], operand: Operand, chunks: int, odd: bool) -> None:
+    def __init__(
+        self, axes: list[PatchAxis], operand: Operand, chunks: int, odd: bool = False
+    ) -> None:
         """`odd`: a row may begin at an odd index."""
         last = axes[3]
         if last.runs != last.step:  # taps so far apart that the row has gaps
@@ -79,7 +87,7 @@ class Patch:
         self.pitch = operand.pitch(self.cells, chunks)
         self.loads_per_row = ceil_div(columns + odd, 2) if operand.pairs else columns
         self.loads = chunks * self.rows * self.loads_per_row
-        self.table = self.loads_per_row + self.rows * (1 if operand.vectors else chunks)
+        self.table = operand.table_entries(chunks, self.rows, self.loads_per_row)
 
     def constants(self, name: str, threads: int, depth: int) -> Constants:
         rounds = ceil_div(self.loads, threads * depth)
@@ -122,7 +130,7 @@ class Tiling:
         self.input = Patch(inputs, x, chunks, odd=not even)
 
     def output(self, y: Operand, chunks: int) -> Patch:
-        return Patch(self._outputs, y, chunks, odd=self.tile[3] % 2 == 1)
+        return Patch(self._outputs, y, chunks)
 
     def fields(self, c: Correlation, output: Patch) -> list[int]:
         """Those of `Tiling`. c may differ from the first one in its strides."""

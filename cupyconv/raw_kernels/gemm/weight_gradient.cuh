@@ -109,13 +109,16 @@ struct Job {
     return octet_unit(p.tiling.input, slice_pitch, octet, p.layout.patch_cell + cell);
   }
 
-  DEVICE void locate(const Params& p, const Tile& tile, Input& input, Gradient& gradient,
-                     i64* table) const {
+  DEVICE void locate_input(const Params& p, const Tile& tile, Input& input, i64* table) const {
     const Tiling& tiling = p.tiling;
     Index origin[4] = {tile.first[0]};
     for (int a = 0; a < 3; ++a)
       origin[a + 1] = taps_of<false>(tiling.axis[a].axis, tile.first[a + 1]).input + box.reach[a];
     input.template locate<HAS_RUNS, EXTENDED>(origin, tiling.boundary, table, 0);
+  }
+
+  DEVICE void locate_gradient(const Params& p, const Tile& tile, Gradient& gradient,
+                              i64* table) const {
     gradient.template locate<false, false>(tile.first, CONSTANT, table + p.output_table,
                                            STAGERS / 2);
   }

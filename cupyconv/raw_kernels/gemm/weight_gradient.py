@@ -35,7 +35,7 @@ def octets_per_chunk(c: Correlation, fmt: Format) -> int:
 
 def share_tiles(c: Correlation, fmt: Format, cuts: Cuts[Any], filling: Many) -> tuple[Many, Many]:
     """A block's tiles, and the splits of the sum, of which `filling` would just fill the card."""
-    wanted = np.minimum(np.maximum(np.floor(WAVES * filling), 1), finish.most_splits(c.swapped()))
+    wanted = np.minimum(np.maximum(np.floor(WAVES * filling), 1), finish.most_splits(c.swapped))
     share = np.ceil(cuts.tiles / wanted)
     splits = np.ceil(cuts.tiles / share)
     overhead = BLOCK_CYCLES / fmt.mma_cycles * fmt.step / cuts.positions  # in tiles
@@ -51,7 +51,7 @@ class WeightGradient:
     ) -> None:
         """`route` is that of the swapped correlation."""
         self._tiling, self._splits, self._split_stride = tiling, splits, route.split_stride
-        self._c = c = route.correlation.swapped()
+        self._c = c = route.correlation.swapped
         self._format = fmt = dy.format
         self._row_blocks = ceil_div(c.filters * fmt.parts, rows)
         self._channel_blocks = ceil_div(c.channels, tiling.input.chunks * fmt.chunk)

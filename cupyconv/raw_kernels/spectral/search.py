@@ -11,7 +11,7 @@ import numpy as np
 from cupyconv.candidate import Card
 from cupyconv.lowering import Correlation, sum_type
 from cupyconv.raw_kernels.spectral import cost, passes, product, tiling
-from cupyconv.raw_kernels.spectral.fused import FusedSteps
+from cupyconv.raw_kernels.spectral.fused import FusedSteps, reaches_every_output
 from cupyconv.raw_kernels.spectral.passes import Shape
 from cupyconv.raw_kernels.spectral.steps import spectrum_type
 from cupyconv.raw_kernels.spectral.tiling import Tiling
@@ -31,35 +31,58 @@ class Offer(NamedTuple):
     rows_at_once: int
 
 
-def offers(c: Correlation, card: Card, limit: int, scratch: int, count: int) -> list[Offer]:
-    """The best few within `limit` bytes, with their arrays numbered from `scratch` on."""
-    point_bytes, real = spectrum_type(c).itemsize, c.dtype.kind != "c"
-    most = passes.most_points(card, point_bytes)
-    options = [tiling.cuts(c, axis, passes.SIZES) for axis in c.axes]
-    narrowest = NARROWEST // sum_type(c.dtype).itemsize
-    options[-1] = [
-        cut for cut in options[-1] if cut.size >= narrowest or cut.tiles == cut.boxes == 1
-    ]
-    if not all(options):
-        return []
-    many = tiling.every_tiling(c, options)
-    rough = (_rough_seconds(c, card, many, most, limit) + _reluctance(many)).ravel()
-    found: list[Offer] = []
-    tried = 0
-    for index in np.argsort(rough)[:LOOKED_AT]:
-        if tried == SHORTLIST or rough[index] == np.inf:
-            break
-        t, known = tiling.tiling_at(c, options, index), len(found)
-        periodic = [c.extends and cut.size < cut.span for cut in t.cuts]
-        # A folded axis wraps round negated, so it cannot stand for a periodic one.
-        shapes = ranked_shapes(t.sizes, real, point_bytes, most, card)
-        for shape in [s for s in shapes if not (real and periodic[s.outer.digits[0][0]])][:SHAPES]:
-            steps = FusedSteps(c, card, t, shape, scratch)
-            rows = steps.rows_at_once(limit)
-            if sum(steps.scratch(rows)) <= limit and t.rows <= MOST_BATCHES * rows:
-                found.append(Offer(cost.seconds(steps, rows) + _reluctance(t), steps, rows))
-        tried += len(found) > known
-    return sorted(found, key=lambda offer: offer.seconds)[:count]
+class Search:
+    def __init__(self, c: Correlation, card: Card, limit: int, scratch: int) -> None:
+        """For offers within `limit` bytes, with their arrays numbered from `scratch` on."""
+        self._c, self._card, self._limit, self._scratch = c, card, limit, scratch
+
+    def offers(self, count: int, rounded: bool = False) -> list[Offer]:
+        """The best few. With `rounded` they are only for `like`, and suit all similar sizes."""
+        c, card = self._c, self._card
+        point_bytes, real = spectrum_type(c).itemsize, c.dtype.kind != "c"
+        most = passes.most_points(card, point_bytes)
+        options = [tiling.cuts(c, axis, passes.SIZES, rounded=rounded) for axis in c.axes]
+        narrowest = NARROWEST // sum_type(c.dtype).itemsize
+        options[-1] = [
+            cut for cut in options[-1] if cut.size >= narrowest or cut.tiles == cut.boxes == 1
+        ]
+        if not (all(options) and reaches_every_output(c)):
+            return []
+        many = tiling.every_tiling(c, options)
+        rough = (_rough_seconds(c, card, many, most, self._limit) + _reluctance(many)).ravel()
+        found: list[Offer] = []
+        tried = 0
+        for index in np.argsort(rough)[:LOOKED_AT]:
+            if tried == SHORTLIST or rough[index] == np.inf:
+                break
+            t = tiling.tiling_at(c, options, index)
+            shapes = ranked_shapes(t.sizes, real, point_bytes, most, card)
+            shapes = [shape for shape in shapes if self._allows(t, shape)][:SHAPES]
+            offers = [offer for shape in shapes if (offer := self._offer(t, shape))]
+            found += offers
+            tried += bool(offers)
+        return sorted(found, key=lambda offer: offer.seconds)[:count]
+
+    def like(self, other: Offer) -> Offer | None:
+        """With the transforms of a similar problem."""
+        c, shape = self._c, other.steps.shape
+        options = [tiling.cuts(c, a, [n]) for a, n in zip(c.axes, other.steps.t.sizes, strict=True)]
+        if not (all(options) and reaches_every_output(c)):
+            return None
+        t = tiling.tiling(c, [cuts[-1] for cuts in options])
+        return self._offer(t, shape) if self._allows(t, shape) else None
+
+    def _allows(self, t: Tiling, shape: Shape) -> bool:
+        """A real tile's folded axis wraps round negated, so it cannot stand for a periodic one."""
+        folded = t.cuts[shape.outer.digits[0][0]]
+        return self._c.dtype.kind == "c" or not (self._c.extends and folded.size < folded.span)
+
+    def _offer(self, t: Tiling, shape: Shape) -> Offer | None:
+        steps = FusedSteps(self._c, self._card, t, shape, self._scratch)
+        rows = steps.rows_at_once(self._limit)
+        if sum(steps.scratch(rows)) > self._limit or t.rows > MOST_BATCHES * rows:
+            return None
+        return Offer(cost.seconds(steps, rows) + _reluctance(t), steps, rows)
 
 
 @functools.lru_cache(maxsize=1024)

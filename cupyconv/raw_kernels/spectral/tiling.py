@@ -17,6 +17,7 @@ import numpy as np
 
 from cupyconv.lowering import Axis, Correlation
 from cupyconv.raw_kernels.parameters import ceil_div
+from cupyconv.raw_kernels.typical import LEAST_UNUSUAL
 
 
 class Lattice(NamedTuple):
@@ -128,10 +129,13 @@ def tiling_at(c: Correlation, options: list[list[Cut]], flat_index: Any) -> Tili
     return tiling(c, [some[i] for some, i in zip(options, index, strict=True)])
 
 
-def cuts(c: Correlation, axis: Axis, sizes: Sequence[int], whole: bool = True) -> list[Cut]:
+def cuts(
+    c: Correlation, axis: Axis, sizes: Sequence[int], whole: bool = True, rounded: bool = False
+) -> list[Cut]:
     """The cuts of an axis that waste less than any with a shorter transform.
 
     The axis is `whole` unless `c` stands for several pieces that lie at different places on it.
+    If it is `rounded`, it stands for many lengths, and the cuts have their average count of tiles.
     """
     grid = lattice(axis, c.upsamples)
     places, taps = grid.places, grid.taps
@@ -143,14 +147,15 @@ def cuts(c: Correlation, axis: Axis, sizes: Sequence[int], whole: bool = True) -
     shared = max(min(leading, trailing), 0) if whole and not c.extends else 0
     enough = max(places + taps - 1 - shared, long)
 
+    rounded &= long >= LEAST_UNUSUAL - 2
     least = max(short, 1 + (axis is c.axes[-1]))
     found: list[Cut] = []
     covered = math.inf
     for size in sizes[bisect.bisect_left(sizes, least) :]:
-        run = long if size >= enough else size - short + 1
+        run = long if size >= enough and not rounded else size - short + 1
         if run < long and axis is c.axes[-1]:  # then tiles start on whole sectors
             run -= run % math.gcd(32, 1 << max(run.bit_length() - 6, 0))
-        count = ceil_div(long, run)
+        count = max(long / run + 0.5, 1) if rounded else ceil_div(long, run)
         if (size + 2) * count < 0.98 * covered:
             covered = (size + 2) * count
             cut = Cut(size, places, 1, taps, 1, grid.phases, grid.tap_phases)

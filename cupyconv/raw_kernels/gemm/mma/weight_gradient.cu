@@ -51,7 +51,8 @@ KERNEL(gemm_weight_gradient, THREADS, BLOCKS_PER_SM) {
       Tile next(tiling, tile);
       if (PHASED && next.empty) continue;
       same_offsets = whole && next.whole, whole = next.whole;
-      job.locate(p, next, input, gradient, tables.patch);
+      job.locate_input(p, next, input, tables.patch);
+      job.locate_gradient(p, next, gradient, tables.patch);
       break;
     }
     __syncthreads();  // this stage and the next one's tables are ready

@@ -97,7 +97,7 @@ def _estimate(
     staging = both._replace(rounds=both.rounds - 1, instructions=both.instructions * crowding)
     tables = 1.5 * cost.PER_TABLE * stages
     seconds = cost.seconds(block, card, blocks * splits, stages, mma, staging, tables, sums)
-    seconds += finish.seconds(c.swapped(), splits)
+    seconds += finish.seconds(c.swapped, splits)
     return seconds, Counts(column_tiles, chunks, splits, x.depth, dy.depth)
 
 
@@ -105,7 +105,7 @@ def candidate(c: Correlation, card: Card, fmt: Format, cut: Cut[Block, Counts]) 
     seconds, block, tile, box, counts = cut
     tiling = Tiling(c, tile, box, operand.input_of(c, fmt), counts.chunks)
     dy = operand.gradient_of(c, fmt)
-    route = finish.route(c.swapped(), card, counts.splits, SCRATCH)
+    route = finish.route(c.swapped, card, counts.splits, SCRATCH)
     work = weight_gradient.WeightGradient(route, tiling, dy, block.rows, counts.splits)
     constants = work.sum_constants(fmt.chains)
     constants |= tiling.input.constants("X", block.threads, counts.x_depth)

@@ -13,7 +13,9 @@ from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisor, rounde
 WIDTHS = (16, 32, 48, 64, 80, 96, 128)  # the rows of a product that instructions.cuh has
 STAGERS = 128  # the threads of a team
 MOST_BUFFERS = 4
-PATCH_TABLE = 384  # entries
+PATCH_TABLE = 384  # entries, at most
+# Shared memory takes from L1 in steps. Loads run up to 15% faster if the last one is left to it.
+L1_STEP = 32 << 10
 STAGER_REGISTERS, LEAST_PRODUCER_REGISTERS = 32, 48  # its addresses and counters; with its loads
 SCALE_REGISTERS = 8
 NOTES_BYTES = 256
@@ -37,12 +39,13 @@ def share_registers(consumers: int, teams: int, need: int) -> tuple[int, int] | 
 
 
 class RowsLayout(NamedTuple):
-    """The operand at the start of a buffer: its units, and the `Pitches` of dy."""
+    """The operand at the start of a buffer: its units, and for dy its fields of `Layout`."""
 
     units: int
-    depth: int = 0
     octet: int = 0
     plane: int = 0
+    copy_width: int = 0
+    alignment: int = 8  # in units
 
 
 class Block(NamedTuple):
@@ -63,8 +66,14 @@ class Block(NamedTuple):
     def columns(self) -> Any:
         return 64 * self.tiles * self.consumers
 
-    def ring_units(self, card: Card) -> Any:
-        return (card.shared_per_multiprocessor - RESERVED_BYTES - self.ring_start) // 16
+    def ring_units(self, card: Card, table: Any = PATCH_TABLE) -> Any:
+        """What is left for buffers, beside patch tables of so many entries."""
+        room = card.shared_per_multiprocessor - RESERVED_BYTES - self.ring_start
+        return room // 16 - self.teams * rounded_up(table, 2)
+
+    def cramps_l1(self, card: Card, fmt: Format, cells: Any, table: Any) -> Any:
+        """Whether even two buffers of so many cells take its last step."""
+        return 2 * (cells + 8) * fmt.cell_bytes > 16 * self.ring_units(card, table) - L1_STEP
 
     def buffer_cells(self, card: Card, planes: int) -> Any:
         """What a stage may take of two buffers, less what aligning it may lose."""
@@ -87,14 +96,21 @@ class Block(NamedTuple):
         counts: tuple[int, int, int],
         patch: Patch,
         rows: RowsLayout,
+        table: int,
         stack_pitch: int = 1,
         least_units: int = 0,
     ) -> MainLoop:
-        """`counts` is the blocks, the jobs that they share, and the marks of each block."""
+        """`counts` is the blocks, the jobs that they share, and the marks of each block.
+
+        `table` is the entries of a patch table.
+        """
         patch_cell = rounded_up(rows.units, 8)
         slice_pitch = rounded_up(patch.chunks * patch.pitch - 4, 8) + 4
         pitch = patch_cell + 2 * patch.operand.format.planes * slice_pitch
-        buffers = min(self.ring_units(card) // pitch, MOST_BUFFERS)
+        pitch = rounded_up(pitch, rows.alignment)
+        room = self.ring_units(card, table)
+        buffers = min(room // pitch, max((room - L1_STEP // 16) // pitch, 2), MOST_BUFFERS)
+        table_pitch = ceil_div(table, 2)
         assert buffers >= self.teams
         constants = {
             "ROW_TILES": self.rows // 16,
@@ -107,7 +123,6 @@ class Block(NamedTuple):
             "AT_ONCE": min(self.at_once, self.tiles),
             "BATCH_SIZE": self.batch,
             "MOST_BUFFERS": MOST_BUFFERS,
-            "PATCH_TABLE": PATCH_TABLE,
             "RING_START": self.ring_start,
             **constants,
         }
@@ -121,13 +136,17 @@ class Block(NamedTuple):
                 pitch,
                 patch_cell,
                 slice_pitch,
-                *rows[1:],
+                buffers * pitch,
+                table_pitch,
+                rows.octet,
+                rows.plane,
+                rows.copy_width,
                 *divisor(stack_pitch),
                 0,
             ],
             counts[0],
             STAGERS * (self.consumers + self.teams),
-            self.ring_start + 16 * max(buffers * pitch, least_units),
+            self.ring_start + 16 * max(buffers * pitch + 2 * self.teams * table_pitch, least_units),
             card.shared_per_multiprocessor - RESERVED_BYTES,
         )
 

@@ -3,13 +3,8 @@
 #include "results.cuh"
 #include "scaling.cuh"
 
-struct BoxTables {
-  i64 patch[PATCH_TABLE];
-  Steps steps;
-};
-
 struct Tables {
-  BoxTables boxes[TEAMS][2];  // a team's warps may be a box apart
+  Steps steps[TEAMS][2];  // one for each patch table
   Scales<1>::Notes notes[TEAMS];
 };
 
@@ -44,7 +39,7 @@ DEVICE void copy_filters(const Ring& ring, const Unit* packed, const Steps& tabl
 }
 
 DEVICE void produce(const Params& p, const X* x, const W* w, u8* marks, int w_exponent, int team) {
-  BoxTables* boxes = tables_of_kernel<Tables>().boxes[team];
+  Steps* step_tables = tables_of_kernel<Tables>().steps[team];
   Scales<1> scales(tables_of_kernel<Tables>().notes[team], team, w_exponent);
   Ring ring(p.layout);
   Input input(p.tiling.input);
@@ -61,7 +56,8 @@ DEVICE void produce(const Params& p, const X* x, const W* w, u8* marks, int w_ex
       int box = stage, chunk = take(box, p.stages_per_box) * p.chunks_per_stage();
       if (box != open) {
         open = box, table ^= 1;
-        box_taps = job.open_box(p, box, input, boxes[table].patch, boxes[table].steps);
+        box_taps =
+            job.open_box(p, box, input, patch_table(p.layout, team, table), step_tables[table]);
         sync_team(team);
       }
       int steps = factor == 0 ? 0 : smaller(p.chunks_per_stage(), p.chunks() - chunk) * box_taps;
@@ -70,7 +66,7 @@ DEVICE void produce(const Params& p, const X* x, const W* w, u8* marks, int w_ex
       for (bool again = false; steps > 0; again = true) {
         job.start(p, input, x, chunk);
         ring.wait_until_free();
-        if (!again) copy_filters(ring, job.packed(p, w, chunk), boxes[table].steps, steps);
+        if (!again) copy_filters(ring, job.packed(p, w, chunk), step_tables[table], steps);
         Range range = input.finish<false, false>(
             into_slices(ring.units() + p.layout.patch_cell, p.layout.slice_pitch), scales[0]);
         if (!SCALES || scales.judge({range}, factor) != scales.AGAIN) break;

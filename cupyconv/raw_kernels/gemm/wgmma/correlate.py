@@ -73,7 +73,7 @@ def _block(
     need = sums + 8 * batch * max(fmt.short_sets, 1) + LOOP_REGISTERS
     need += 8 * (fmt == HALVES and phases > 1)  # its chains differ in length
     registers = share_registers(consumers, teams, need)
-    start = ring_start(STEP_TABLE, 2 * teams * 8 * (PATCH_TABLE + STEP_TABLE))
+    start = ring_start(STEP_TABLE, 2 * teams * 8 * STEP_TABLE)
     return registers and Block(rows, tiles, consumers, teams, *registers, at_once, batch, start)
 
 
@@ -135,6 +135,7 @@ def _estimate(
     together = np.minimum(block.at_once, block.tiles)
     fragments = steps * block.tiles * (together + slide - 1) / (together * slide)
     last = merged.axes[2]
+    cells = chunks * (_filter_cells(c, merged, cuts) + cuts.cells)
     work = cost.Work(
         jobs * splits,
         stages,
@@ -142,6 +143,7 @@ def _estimate(
         cost.loads(x, block, chunks, cuts.rows, cuts.columns, cuts.row_span),
         filter_cells * fmt.cell_bytes,
         cost.shared_sectors(c, cuts.positions * block.rows, cuts.width * phases, last.up),
+        block.cramps_l1(card, fmt, cells, x.table_entries(chunks, cuts.rows, cuts.columns)),
     )
     seconds = cost.seconds(block, card, fmt, work) + correlate.other_seconds(c, packed, splits)
     if fmt == HALVES:
@@ -228,8 +230,9 @@ class _Main:
         }
         filters = RowsLayout(steps * step_taps * packed.rows * 2 * fmt.planes)
         jobs = self._blocks, work.jobs, self.marks // self._blocks
+        patch = self.tiling.input
         loop = block.main_loop(
-            self._card, "correlate", constants, jobs, self.tiling.input, filters, stack_pitch
+            self._card, "correlate", constants, jobs, patch, filters, patch.table, stack_pitch
         )
         others = (held(array, packed.c.dtype) for array in (ranges, marks))
         return work.launch(self._card, loop, packed, *others)

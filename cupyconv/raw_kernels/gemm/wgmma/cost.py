@@ -20,21 +20,26 @@ from cupyconv.raw_kernels.gemm.operand import Operand
 from cupyconv.raw_kernels.gemm.search import Many, soft_maximum
 from cupyconv.raw_kernels.gemm.wgmma.block import STAGERS, Block
 
-TENSOR = 0.55  # one row of a 64-column product, which the port feeds in half that time
-FRAGMENT = 23.0  # ldmatrix, for four warps
-BATCH = 35.0
-PRODUCT = 13.0
-CONFLICT = 6.9  # more for one that straddles two rows of a patch
-FLUSH = 1.3  # for each sum and step, adding up short chains
-PORT_LINE = 0.43  # a line of L1 that loads touch
-SECTOR = 0.82  # of the result, that is written in part
+TENSOR = 0.5  # one row of a 64-column product, which the port feeds in half that time
+FRAGMENT = 20.0  # ldmatrix, for four warps
+BATCH = 39.0
+PRODUCT = 11.0
+CONFLICT = 4.0  # more for one that straddles two rows of a patch
+FLUSH = 0.31  # for each sum and step, adding up short chains
+PORT_LINE = 0.68  # a line of L1 that loads touch
+SECTOR = 0.95  # of the result, that is written in part
 APART = 3  # times as much, if another job writes the rest
-JOB = 2700.0
-ROUND = 940.0  # waiting for loads
-INSTRUCTION = 5.6  # a team has one warp on each scheduler
-MISS = 1.4  # shared memory leaves L1 room for few lines in flight
-BYTE = 0.03  # from L2, with all multiprocessors loading
-START = 8200.0
+JOB = 1600.0
+ROUND = 1100.0  # waiting for loads
+INSTRUCTION = 5.3  # a team has one warp on each scheduler
+MISS = 0.62  # shared memory leaves L1 room for few lines in flight
+CRAMPED_MISS = 0.75  # more, when L1 is at its smallest
+CRAMPED = 0.023
+STAGE = 370.0
+MISALIGNED = 0.099
+BYTE = 0.023  # from L2, with all multiprocessors loading
+START = 8300.0
+COPY, COPY_START = 8, 80  # instructions
 
 
 class Products(NamedTuple):
@@ -44,6 +49,7 @@ class Products(NamedTuple):
     fragments: Many
     straddling: Many  # fragments
     flushes: Many
+    misaligned: Any = 0  # the rows whose squares straddle two lines of shared memory
 
 
 def products(
@@ -82,6 +88,11 @@ def loads(
     depth = operand.depth(per_thread, block.load_registers(fmt))
     rounds = np.ceil(per_thread / depth)
     instructions = rounds * depth * operand.instructions
+    if operand.copy_width:
+        copies = (
+            chunks * fmt.chunk * rows * columns / np.gcd(operand.copy_width, columns.astype(int))
+        )
+        rounds, instructions = 0 * rounds, COPY * copies / STAGERS + COPY_START
     lines, volume = operand.traffic(chunks, rows, columns, span)
     if operand.vectors:  # a chunk takes two loads or more
         lines = 2 * lines
@@ -109,11 +120,13 @@ class Work(NamedTuple):
     loads: Loads
     copied_bytes: Many
     shared_sectors: Many  # that a job writes
+    cramped: Many  # whether L1 is at its smallest
 
 
 def seconds(block: Block, card: Card, fmt: Format, work: Work) -> Many:
-    jobs, stages, products, loads, copied, sectors = work
+    jobs, stages, products, loads, copied, sectors, cramped = work
     port = products.rows / 4 + FRAGMENT * products.fragments + CONFLICT * products.straddling
+    port += MISALIGNED * products.misaligned
     port += (loads.stored_bytes + copied) / 128 + PORT_LINE * loads.lines
     # With few products in a batch, a consumer also waits for its own fragments.
     alone = products.rows * (0.5 + PRODUCT / block.rows) + BATCH * products.fragments / block.batch
@@ -121,15 +134,16 @@ def seconds(block: Block, card: Card, fmt: Format, work: Work) -> Many:
     multiplying = (
         soft_maximum(soft_maximum(TENSOR * products.rows, port), alone) + FLUSH * products.flushes
     )
-    consumers = stages * multiplying + SECTOR * sectors + JOB
+    consumers = stages * (multiplying + STAGE) + SECTOR * sectors + JOB
 
     path = ROUND * loads.rounds + INSTRUCTION * loads.instructions
-    memory = MISS * loads.lines + BYTE * (loads.bytes + copied)
+    memory = (MISS + CRAMPED_MISS * cramped) * loads.lines + BYTE * (loads.bytes + copied)
     producers = stages * soft_maximum(path / block.teams, memory)
 
     cycles = (
         np.ceil(jobs / card.multiprocessors) * soft_maximum(consumers, producers) + path + START
     )
+    cycles *= 1 + CRAMPED * cramped
     launches = 2 if fmt == HALVES else 1
     time: Many = cycles / finish.CLOCK + launches * finish.LAUNCH_SECONDS
     return time

@@ -4,6 +4,12 @@
 #define CUPYCONV_HOPPER
 #include "../../numbers.cuh"
 
+// Dynamic shared memory, aligned to the period of wgmma's swizzle, which goes by the address.
+DEVICE char* aligned_shared() {
+  extern __shared__ __align__(1024) char aligned_bytes[];
+  return aligned_bytes;
+}
+
 // A barrier among `count` threads, in whole warps. Number 0 is that of __syncthreads().
 DEVICE void sync_threads(int number, int count) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(count) : "memory");

@@ -7,6 +7,7 @@
 // A `Walk` says which fragments to gather and what each is multiplied with. Shared memory is the
 // limit unless there are many rows, so a walk may *slide*: one fragment then serves SLIDE taps.
 //   N, TRANSPOSED   the rows of one product; whether the sum runs over cells
+//   ROWS_TRANSPOSED whether a unit of the other operand runs along the rows
 //   GRAIN           the steps that are always taken together
 //   LAST_TILES      the tiles that the last consumer uses
 //   begin(ring)     starts a stage
@@ -96,7 +97,7 @@ class WgmmaLoop {
   DEVICE void product(Sum* into, u32* fragment, u32 unit, int plane, bool adds) const {
     Pitches pitch = walk.pitches();
     u64 descriptor = u64(pitch.octet) << 32 | (unit + plane * pitch.plane + (pitch.depth << 16));
-    wgmma<T, Walk::N, Walk::TRANSPOSED && Format::CHANNELS == 16>(into, fragment, descriptor, adds);
+    wgmma<T, Walk::N, Walk::ROWS_TRANSPOSED>(into, fragment, descriptor, adds);
   }
 
   // The products of one plane with the same plane.

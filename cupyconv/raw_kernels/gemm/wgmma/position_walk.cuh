@@ -4,8 +4,8 @@
 // come in groups of SLIDE, the taps along that axis, which meet the same row of x at different rows
 // of dy.
 #pragma once
+#include "gradient.cuh"
 #include "loop.cuh"
-#include "../weight_gradient.cuh"
 
 // The first of the two slots of this warp's fragment. A consumer's four warps take neighbouring
 // groups, so that spare columns collect in the last consumer's last tiles.
@@ -17,14 +17,14 @@ DEVICE int first_slot(int tile) {
 class PositionWalk {
  public:
   static constexpr int N = ROWS, GRAIN = SLIDE > 1 ? CHAIN : 1, LAST_TILES = TILES - SPARE_TILES;
-  static constexpr bool TRANSPOSED = true;
+  static constexpr bool TRANSPOSED = true, ROWS_TRANSPOSED = !SWIZZLED;
 
   template <int LENGTH>
   struct Chain {
     static constexpr int STEPS = LENGTH * GRAIN;
     const int* octets;
     int offsets[STEPS + SLIDE - 1];
-    u32 unit, step_units;
+    u32 unit, step, strips;
 
     template <int COUNT>
     static DEVICE constexpr int fragments() {
@@ -42,7 +42,7 @@ class PositionWalk {
         constexpr int GROUPS = COUNT / SLIDE, TILE = K % GROUPS * SLIDE + j.VALUE,
                       ROW = K / GROUPS - j.VALUE;
         if constexpr (0 <= ROW && ROW < STEPS)
-          multiply(TILE * TILE_SUMS, unit + ROW * step_units, ROW == 0);
+          multiply(TILE * TILE_SUMS, unit + unit_of_step(step + ROW * strips), ROW == 0);
       });
     }
   };
@@ -55,26 +55,25 @@ class PositionWalk {
     }
   }
 
-  DEVICE Pitches pitches() const {
-    return {u32(p.layout.depth_pitch), u32(p.layout.octet_pitch), u32(p.layout.plane_pitch)};
-  }
+  DEVICE Pitches pitches() const { return gradient_pitches(p.layout); }
 
   DEVICE void begin(const Ring& ring) {
     offsets = ring.offsets() + position_in_step(lane_id() / 16), unit = ring.first_unit();
-    strip = 0;
+    step = strip = 0;
   }
 
   template <int LENGTH>
   DEVICE Chain<LENGTH> next() {
-    int strips = SLIDE > 1 ? u32(p.tiling.output.columns()) / STEP : 1, steps = LENGTH;
-    u32 step_units = 2 * pitches().depth;
-    Chain<LENGTH> chain = {octets, {}, unit, strips * step_units};
+    u32 strips = SLIDE > 1 ? u32(p.tiling.output.columns()) / STEP : 1, steps = LENGTH;
+    constexpr bool WHOLE_LINES = SLIDE == 1 && LENGTH % 4 == 0;  // which simplifies the addresses
+    Chain<LENGTH> chain = {
+        octets, {}, unit + unit_of_step(WHOLE_LINES * step), !WHOLE_LINES * step, strips};
 #pragma unroll
     for (int s = 0; s < LENGTH * GRAIN + SLIDE - 1; ++s)
       chain.offsets[s] = SLIDE > 1 ? offsets[0] + s * p.tiling.input.columns() * int(sizeof(Unit))
                                    : offsets[s * STEP];
     if (SLIDE > 1 && ++strip == strips) strip = 0, steps += (CHAIN - 1) * strips;
-    offsets += steps * STEP, unit += steps * step_units;
+    offsets += steps * STEP, step += steps;
     return chain;
   }
 
@@ -82,6 +81,5 @@ class PositionWalk {
   const Params& p;
   int octets[TILES / SLIDE];  // this lane's ldmatrix addresses, in bytes from the offsets
   const int* offsets;
-  u32 unit;
-  int strip;
+  u32 unit, step, strip;
 };

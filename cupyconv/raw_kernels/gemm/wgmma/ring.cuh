@@ -18,8 +18,10 @@
 struct Layout {
   Divisor blocks;
   Count jobs, marks_per_block, buffers, buffer_pitch;
-  Count patch_cell, slice_pitch;                // of the input patch
-  Count depth_pitch, octet_pitch, plane_pitch;  // dy's Pitches
+  Count patch_cell, slice_pitch;   // of the input patch
+  Count first_table, table_pitch;  // of the patch tables, which follow the buffers
+  Count octet_pitch, plane_pitch;  // dy's Pitches
+  Count copy_width;                // the positions of dy in one copy
   Divisor stack_pitch;  // positions from one of a warp's fragments to the next, in a correlation
   Count zero;           // which the compiler cannot know
 };
@@ -44,12 +46,19 @@ struct Control {
   int offsets[MOST_BUFFERS][STEP_TABLE];  // for the main loop
 };
 
-DEVICE Control& control() { return *reinterpret_cast<Control*>(dynamic_shared()); }
+DEVICE Control& control() { return *reinterpret_cast<Control*>(aligned_shared()); }
 
 template <class Tables>
 DEVICE Tables& tables_of_kernel() {
   static_assert(sizeof(Control) % 16 == 0 && sizeof(Control) + sizeof(Tables) <= RING_START);
   return *reinterpret_cast<Tables*>(&control() + 1);
+}
+
+// Each team has two, since its warps may be a patch apart.
+DEVICE i64* patch_table(const Layout& layout, int team, int which) {
+  Unit* units = reinterpret_cast<Unit*>(aligned_shared() + RING_START);
+  return reinterpret_cast<i64*>(units + layout.first_table +
+                                (2 * team + which) * layout.table_pitch);
 }
 
 // Tells the compiler that all lanes hold the same value.
@@ -62,7 +71,7 @@ class Ring {
   DEVICE explicit Ring(const Layout& layout) : layout(layout) {}
 
   DEVICE Unit* units() const {
-    return reinterpret_cast<Unit*>(dynamic_shared() + RING_START) +
+    return reinterpret_cast<Unit*>(aligned_shared() + RING_START) +
            buffer * int(layout.buffer_pitch);
   }
   DEVICE u32 first_unit() const { return shared_address(units()) / sizeof(Unit); }
@@ -77,7 +86,7 @@ class Ring {
 
   DEVICE void hand_over(Stage stage) const {
     if (stager_id() == 0) control().stages[buffer] = stage;
-    arrive_as_warp(full());
+    arrive(full());
   }
 
   DEVICE Stage wait_until_full() const {
@@ -86,18 +95,13 @@ class Ring {
     return {uniform(stage.steps), stage.factor};
   }
 
-  DEVICE void give_back() const { arrive_as_warp(free()); }
+  DEVICE void give_back() const { arrive(free()); }
 
  private:
   const Layout& layout;
   int parity = 0;
 
   DEVICE u32 free() const { return shared_address(control().free + buffer); }
-
-  static DEVICE void arrive_as_warp(u32 barrier) {
-    __syncwarp();
-    if (lane_id() == 0) arrive(barrier);
-  }
 };
 
 DEVICE void sync_consumers() { sync_threads(1, THREADS); }
@@ -107,8 +111,8 @@ DEVICE void sync_team(int team) { sync_threads(2 + team, STAGERS); }
 template <class Produce, class Consume>
 DEVICE void take_roles(Produce produce, Consume consume) {
   if (threadIdx.x < MOST_BUFFERS) {
-    start_barrier(shared_address(control().full + threadIdx.x), STAGERS / 32);
-    start_barrier(shared_address(control().free + threadIdx.x), WARPS);
+    start_barrier(shared_address(control().full + threadIdx.x), STAGERS);
+    start_barrier(shared_address(control().free + threadIdx.x), THREADS);
     publish_stores();
   }
   __syncthreads();

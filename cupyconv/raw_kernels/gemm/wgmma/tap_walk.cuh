@@ -21,7 +21,7 @@ DEVICE int position_of(const Params& p, int row, bool second) {
 class TapWalk {
  public:
   static constexpr int N = FILTERS, GRAIN = SLIDE, LAST_TILES = TILES;
-  static constexpr bool TRANSPOSED = false;
+  static constexpr bool TRANSPOSED = false, ROWS_TRANSPOSED = false;
 
   template <int LENGTH>
   struct Chain {

@@ -2,10 +2,7 @@
 #include "position_walk.cuh"
 #include "scaling.cuh"
 
-struct Tables {
-  i64 patch[TEAMS][2][PATCH_TABLE];  // a team's warps may be a tile apart
-  Scales<2>::Notes notes[TEAMS];
-};
+using Notes = Scales<2>::Notes[TEAMS];
 
 // Calls `work(index, mark)` for each tile of this block.
 template <class Work>
@@ -15,29 +12,8 @@ DEVICE void for_each_tile(const Params& p, const Job& job, u8* mark, Work work) 
     if (!REDOES || uniform(*mark)) work(index, mark);
 }
 
-// wgmma transposes 16-bit units as it reads. Wider words are transposed here: a unit of them is
-// four positions of one filter.
-DEVICE void put_gradient(const Params& p, Unit* units, int chunk, const Encoded& words) {
-  const Layout& layout = p.layout;
-  u32 position = take(chunk, p.tiling.output.pitch);
-  units += chunk * OCTETS_PER_CHUNK * int(layout.octet_pitch);
-#pragma unroll
-  for (int plane = 0; plane < Format::PLANES; ++plane, units += layout.plane_pitch) {
-    const u32* from = words[plane];
-    if constexpr (STEP == 16) {
-      units[position] = {{from[0], from[1], from[2], from[3]}};
-      units[position + layout.octet_pitch] = {{from[4], from[5], from[6], from[7]}};
-    } else {
-      Unit* square = units + position / 4 * int(layout.depth_pitch);
-#pragma unroll
-      for (int filter = 0; filter < 8; ++filter) square[filter].words[position % 4] = from[filter];
-    }
-  }
-}
-
 DEVICE void produce(const Params& p, const X* x, const W* dy, u8* marks, int team) {
-  Tables& tables = tables_of_kernel<Tables>();
-  Scales<2> scales(tables.notes[team], team, 0);
+  Scales<2> scales(tables_of_kernel<Notes>()[team], team, 0);
   Ring ring(p.layout);
   Input input(p.tiling.input);
   Gradient gradient(p.tiling.output);
@@ -46,7 +22,9 @@ DEVICE void produce(const Params& p, const X* x, const W* dy, u8* marks, int tea
   u32 turn = 0, were_whole = 0;  // a bit for each buffer: it has the offsets of a whole tile
   auto stage = [&](int index) INLINE {
     Tile tile(p.tiling, index);
-    job.locate(p, tile, input, gradient, tables.patch[team][table ^= 1]);
+    i64* places = patch_table(p.layout, team, table ^= 1);
+    job.locate_input(p, tile, input, places);
+    if (!W_COPIES) job.locate_gradient(p, tile, gradient, places);
     bool whole = tile.whole, empty = PHASED && tile.empty;
     sync_team(team);
     float factor = 1;
@@ -55,8 +33,10 @@ DEVICE void produce(const Params& p, const X* x, const W* dy, u8* marks, int tea
       job.start_input(p, input, x);
       if (BOTH_AT_ONCE) job.start_gradient(p, gradient, dy);
       ring.wait_until_free();
+      if (W_COPIES) copy_gradient(p, job, tile, dy, shared_address(ring.units()));
       ranges[0] = input.finish<false, true>(
           into_slices(ring.units() + p.layout.patch_cell, p.layout.slice_pitch), scales[0]);
+      if (W_COPIES) break;
       if (!BOTH_AT_ONCE) job.start_gradient(p, gradient, dy);
       ranges[1] =
           gradient.finish<true, false>([&](int cell, const Encoded& words)
@@ -69,6 +49,7 @@ DEVICE void produce(const Params& p, const X* x, const W* dy, u8* marks, int tea
       Tile(p.tiling, opaque(index))
           .list_offsets(p.tiling, shared_address(ring.units()), ring.offsets());
     were_whole = (were_whole & ~(1 << ring.buffer)) | whole << ring.buffer;
+    if (W_COPIES) wait_for_copies();
     publish_stores();
     ring.hand_over({empty || factor == 0 ? 0 : int(p.tiling.output.cells) / STEP, factor});
   };
@@ -89,7 +70,7 @@ DEVICE void consume(const Params& p, Y* dw, u8* marks) {
     if (SCALES && threadIdx.x == 0) *mark = !done;
   });
 
-  Epilogue& e = *reinterpret_cast<Epilogue*>(dynamic_shared() + RING_START);
+  Epilogue& e = *reinterpret_cast<Epilogue*>(aligned_shared() + RING_START);
   job = Job(p, opaque(int(blockIdx.x)));  // cheaper to work out again than to keep
   sync_consumers();
   job.list_columns(p, e);

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,13 +27,14 @@ from cupyconv.raw_kernels.gemm.wgmma.block import (
     ring_start,
     share_registers,
 )
-from cupyconv.raw_kernels.parameters import ceil_div
+from cupyconv.raw_kernels.parameters import ceil_div, rounded_up
 
 STEP_TABLE = 512  # one entry for each position
 TILE_CAPACITIES = (STEP_TABLE, 256, 128, 64)
 LOOP_REGISTERS = 16  # a consumer's counters
 CHAINS = (9, 8, 7, 6, 5, 4)
 MOST_TILES = 10  # of a consumer
+SWIZZLE_UNITS = 64  # after which its pattern repeats
 LEAST_STRIP, MOST_STRIP = 4, 16  # the heights of tiles that slide
 
 
@@ -55,6 +57,7 @@ def search(
         (cuts.width % fmt.step == 0) & (cuts.height >= LEAST_STRIP) & (cuts.height <= MOST_STRIP)
     )
     suits = (cuts.block.slide == 1) | (strips & (cuts.slide == cuts.block.slide))
+    suits &= cuts.width % (2 if operands[1].copy_width else 1) == 0
     cuts.prune(
         (_room(c, card, *operands, cuts) >= 1) & suits & weight_gradient.are_countable(c, cuts)
     )
@@ -62,7 +65,7 @@ def search(
 
 
 def _operands(c: Correlation, fmt: Format) -> tuple[Operand, Operand]:
-    return operand.input_of(c, fmt, may_pair=True), operand.gradient_of(c, fmt, may_pair=True)
+    return operand.input_of(c, fmt, may_pair=True), operand.gradient_of(c, fmt, may_copy=True)
 
 
 def _block(
@@ -74,7 +77,7 @@ def _block(
     addresses = tiles // slide + (8 if slide == 1 else 0)
     need = sums + 8 * batch * max(fmt.short_sets, 1) + max(addresses + LOOP_REGISTERS, 26)
     registers = share_registers(consumers, teams, need)
-    start = ring_start(STEP_TABLE, 4 * 8 * PATCH_TABLE)
+    start = rounded_up(ring_start(STEP_TABLE, 0), 16 * SWIZZLE_UNITS)
     return registers and Block(
         rows, tiles, consumers, teams, *registers, at_once, batch, start, slide
     )
@@ -92,6 +95,7 @@ def _blocks(card: Card, fmt: Format, filters: int, slide: int) -> tuple[Block, .
         if slide > 1:
             found += [
                 _block(fmt, rows, tiles, consumers, 2, slide)
+                or _block(fmt, rows, tiles, consumers, 1, slide)
                 for tiles in range(slide, MOST_TILES + 1, slide)
                 for consumers in (2, 3, 4, 5)
             ]
@@ -103,12 +107,21 @@ def _epilogue_units(block: Block) -> int:
     return units
 
 
+def _gradient_share(dy: Operand, cuts: Cuts[Block]) -> tuple[Many, Any]:
+    """What dy takes: the cells of a buffer, and the entries of a table."""
+    chunks, step = cuts.block.rows / dy.format.step, dy.format.step
+    if _is_swizzled(dy):
+        cells = chunks * rounded_up(cuts.positions, 4 * step) + SWIZZLE_UNITS / 2
+    else:
+        cells = chunks * (cuts.positions + 1)
+    return cells, dy.table_entries(chunks, cuts.positions / cuts.width, cuts.width)
+
+
 def _room(c: Correlation, card: Card, x: Operand, dy: Operand, cuts: Cuts[Block]) -> Many:
     """How many chunks of x a block could take."""
     block, fmt = cuts.block, x.format
-    dy_chunks, dy_rows = block.rows / fmt.step, cuts.positions / cuts.width
-    table = PATCH_TABLE - cuts.width - dy_rows * (1 if dy.vectors else dy_chunks) - cuts.columns
-    dy_cells = dy_chunks * (cuts.positions + 1) + cuts.positions / 8
+    dy_cells, dy_table = _gradient_share(dy, cuts)
+    table = PATCH_TABLE - dy_table - cuts.columns
     room = np.minimum(
         (block.buffer_cells(card, fmt.planes) - dy_cells) / (cuts.cells + x.most_padding),
         x.chunks_in_table(table, cuts.rows),
@@ -147,17 +160,21 @@ def _estimate(
     )
     fragments = steps * tiles * (cuts.height + block.slide - 1) / (cuts.height * block.slide)
     sums = block.rows * chunks * fmt.chunk * cuts.taps
+    dy_cells, dy_table = _gradient_share(dy, cuts)
+    table = dy_table + x.table_entries(chunks, cuts.rows, cuts.columns)
+    products = cost.products(
+        block, fmt, steps * tiles * block.rows, fragments, steps, cuts.width, fmt.step // 2
+    )
     work = cost.Work(
         jobs * splits,
         stages,
-        cost.products(
-            block, fmt, steps * tiles * block.rows, fragments, steps, cuts.width, fmt.step // 2
-        ),
+        products._replace(misaligned=products.rows * (dy.vectors and not _is_swizzled(dy))),
         cost.Loads(*[a + b for a, b in both]),
         0 * stages,
         (cuts.boxes > 1) * (abs(c.w.channel) > 1) * sums / cuts.taps,
+        block.cramps_l1(card, fmt, dy_cells + chunks * cuts.cells, table),
     )
-    seconds = cost.seconds(block, card, fmt, work) + finish.seconds(c.swapped(), splits)
+    seconds = cost.seconds(block, card, fmt, work) + finish.seconds(c.swapped, splits)
     if fmt == HALVES:  # what is redone is added to partial sums
         seconds = np.where(splits > 1, seconds, np.inf)
     return seconds, Counts(chunks, splits)
@@ -166,7 +183,7 @@ def _estimate(
 def candidate(c: Correlation, card: Card, fmt: Format, cut: Cut[Block, Counts]) -> Candidate:
     seconds, block, tile, box, (chunks, splits) = cut
     scales = fmt == HALVES
-    route = finish.route(c.swapped(), card, splits, SCRATCH + scales)
+    route = finish.route(c.swapped, card, splits, SCRATCH + scales)
     x, dy = _operands(c, fmt)
     tiling = Tiling(c, tile, box, x, chunks)
     launches = [_launch(route, card, tiling, dy, block, splits, SCRATCH if scales else NOTHING)]
@@ -192,7 +209,7 @@ def _launch(
     splits: int,
     marks: int,
 ) -> Launch:
-    c = route.correlation.swapped()
+    c = route.correlation.swapped
     work = weight_gradient.WeightGradient(route, tiling, dy, block.rows, splits)
     patches = tiling.input, work.gradient
     # The launch that redoes stages may have a chunk past the last channel.
@@ -202,9 +219,11 @@ def _launch(
     constants = {
         **work.sum_constants(CHAINS if block.slide == 1 else tiling.tile[2:3]),
         **block.stager_constants("X", tiling.input),
-        **block.stager_constants("W", work.gradient),
-        "BOTH_AT_ONCE": in_flight + 8 <= block.load_registers(dy.format),
-        "PATCH_TABLE": 2 * PATCH_TABLE // block.teams,
+        **(
+            dy.constants("W", 1, 1) if dy.copy_width else block.stager_constants("W", work.gradient)
+        ),
+        "BOTH_AT_ONCE": not dy.copy_width and in_flight + 8 <= block.load_registers(dy.format),
+        "W_COPIES": dy.copy_width > 0,
         "STEP_TABLE": STEP_TABLE,
         "SLIDE": block.slide,
         "SPARE_TILES": int(_spare_tiles(block, octets)),
@@ -214,20 +233,31 @@ def _launch(
         constants |= {"REDOES": True, "BLENDS": True}
     counts = work.jobs, work.jobs, ceil_div(tiling.tiles, splits)
     layout = _gradient_layout(work.gradient, block.rows)
+    table = sum(patch.table for patch in patches)
     loop = block.main_loop(
-        card, "weight_gradient", constants, counts, tiling.input, layout, 1, _epilogue_units(block)
+        card,
+        "weight_gradient",
+        constants,
+        counts,
+        tiling.input,
+        layout,
+        table,
+        1,
+        _epilogue_units(block),
     )
     return work.launch(card, loop, held(marks, dy.view.dtype))
 
 
+def _is_swizzled(dy: Operand) -> bool:
+    return dy.format.step == 8 or dy.copy_width > 0
+
+
 def _gradient_layout(dy: Patch, rows: int) -> RowsLayout:
-    """An odd pitch keeps the banks apart, in the direction in which a warp's stores run."""
-    fmt, across = dy.operand.format, dy.operand.vectors
-    squares = dy.cells * 2 // fmt.step  # along the sum
-    if across or fmt.step == 16:
-        depth, octet = 8, 8 * squares + across
-        plane = rows // 8 * octet
-    else:
-        depth, octet = rows + 1, 8
-        plane = squares * depth
-    return RowsLayout(fmt.planes * plane, depth, octet, plane)
+    """See gradient.cuh."""
+    fmt, widest = dy.operand.format, dy.operand.copy_width
+    if not _is_swizzled(dy.operand):
+        octet = dy.cells + dy.operand.vectors  # if a warp's stores run across octets, so do banks
+        return RowsLayout(fmt.planes * rows // 8 * octet, octet, rows // 8 * octet)
+    plane = 8 * rows * ceil_div(dy.cells, 4 * fmt.step)
+    width = widest and math.gcd(widest, dy.axes[3].length)
+    return RowsLayout(fmt.planes * plane, 0, plane, width, alignment=SWIZZLE_UNITS)

@@ -1,0 +1,80 @@
+"""Fits the kernel that won a typical problem to a similar one."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from cupyconv.candidate import Candidate
+from cupyconv.lowering import Correlation
+from cupyconv.raw_kernels.direct.method import Method, Offer
+from cupyconv.raw_kernels.direct.search import Cuts, Many
+from cupyconv.raw_kernels.typical import FIXED_SECONDS, due_seconds
+
+# How much longer than is due a problem may take, for the sake of sharing these with similar ones.
+SAME_PATCH, SAME_KERNEL = 1.3, 1.45
+MENU, SHORTLIST = 12, 4
+# The columns that `Method.split` reads.
+SPLIT_BY = {
+    "counts",
+    "tile",
+    "taps",
+    "groups",
+    "filters",
+    "channels",
+    "threads",
+    "registers",
+    "shared",
+    "persists",
+    "most_patches",
+}
+
+
+class Refit:
+    def __init__(self, like: Offer) -> None:
+        self._like = like
+
+    def __call__(self, c: Correlation) -> Candidate | None:
+        like, c = self._like, c.in_three_axes()
+        typical = like.method
+        if not typical.takes(c, typical.card):
+            return None
+        method = type(typical)(c, typical.card, typical.scratch)
+        if method.traits() != typical.traits():
+            return None
+        due = due_seconds(c, typical.c, like.seconds)
+        offer = self._from_menu(method)
+        if not offer or offer.seconds > SAME_PATCH * due:
+            near = method.offers(method.shortlist(SHORTLIST, like))
+            offer = min(near, key=lambda each: each.seconds, default=None)
+        return offer.candidate() if offer and offer.seconds <= SAME_KERNEL * due else None
+
+    @functools.cached_property
+    def _menu(self) -> tuple[list[Offer], Cuts]:
+        """Patches of several shapes for this kernel. Laying them out is what takes time."""
+        like, typical = self._like, self._like.method
+        offers = [like, *typical.offers(typical.shortlist(MENU, like))]
+        cuts = Cuts.joined([offer.arrays for offer in offers])
+        per_round = np.maximum(cuts.seconds - FIXED_SECONDS, 0) / _rounds(typical, cuts)
+        columns = {name: column for name, column in vars(cuts).items() if name in SPLIT_BY}
+        return offers, Cuts(**columns, place=np.arange(len(cuts)), per_round=per_round)
+
+    def _from_menu(self, method: Method) -> Offer | None:
+        """The best of those, with only its patches shared out anew."""
+        offers, cuts = self._menu
+        cuts = method.split(Cuts(**vars(cuts)))
+        if not len(cuts):
+            return None
+        seconds = FIXED_SECONDS + cuts.per_round * _rounds(method, cuts)
+        best = seconds.argmin()
+        offer = offers[int(cuts.place[best])]
+        shares = {"splits": int(cuts.splits[best]), "blocks": int(cuts.blocks[best])}
+        cut = Cuts(**vars(offer.cut) | shares)
+        return offer._replace(seconds=float(seconds[best]), method=method, cut=cut)
+
+
+def _rounds(method: Method, cuts: Cuts) -> Many:
+    """Of patches, on the busiest multiprocessor."""
+    rounds: Many = np.ceil(cuts.blocks / method.card.multiprocessors) * cuts.each
+    return rounds
