@@ -10,7 +10,7 @@ import cupyconv as cc
 from cupyconv import fft, planner, runtime
 from cupyconv.libraries import cudnn
 from cupyconv.raw_kernels import gemm, general
-from cupyconv.raw_kernels.spectral import fused, library, passes, search
+from cupyconv.raw_kernels.spectral import library, passes, search
 
 import host
 
@@ -105,7 +105,7 @@ def tuned_device(device, only_engine, pretend_card, monkeypatch):
 @pytest.fixture
 def on_cufft(monkeypatch):
     """Leaves the FFT engine only its general route."""
-    monkeypatch.setattr(fused, "reaches_every_output", lambda c: False)
+    monkeypatch.setattr(search, "reaches_every_output", lambda c: False)
     cc.clear_caches()
     yield
     cc.clear_caches()

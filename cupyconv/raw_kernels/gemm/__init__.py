@@ -7,6 +7,7 @@ A *method* is a main loop, `mma` or `wgmma`, in one format. Each lists the ways 
 from __future__ import annotations
 
 import functools
+import math
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -17,8 +18,10 @@ from cupyconv.raw_kernels.formats import HALVES, SPLIT, Format, format_for
 from cupyconv.raw_kernels.gemm.mma import correlate as mma_correlate
 from cupyconv.raw_kernels.gemm.mma import weight_gradient as mma_weight_gradient
 from cupyconv.raw_kernels.gemm.search import ANY_TILE, Cut
+from cupyconv.raw_kernels.gemm.tiling import Tile, lattices
 from cupyconv.raw_kernels.gemm.wgmma import correlate as wgmma_correlate
 from cupyconv.raw_kernels.gemm.wgmma import weight_gradient as wgmma_weight_gradient
+from cupyconv.raw_kernels.parameters import rounded_up
 from cupyconv.raw_kernels.typical import due_seconds
 
 # Offsets and coordinates have 64 bits, but the counts of channels, taps and tiles have 32.
@@ -81,8 +84,23 @@ def _refit(typical: Correlation, card: Card, like: Offer, c: Correlation) -> Can
         return None
     c = c.in_three_axes()
     due = due_seconds(c, typical, like.cut.seconds)
-    for cut, slack in ((like.cut, SAME_TILE), (like.cut._replace(tile=ANY_TILE), SAME_BLOCK)):
-        for near in like.planner.search(c, card, like.format, 1, cut):
-            if near.seconds <= slack * due:
-                return _candidate(c, card, like._replace(cut=near))
-    return None
+
+    def within(seconds: float, cuts: list[Cut[Any, Any]]) -> Candidate | None:
+        near = cuts and cuts[0].seconds <= seconds
+        return _candidate(c, card, like._replace(cut=cuts[0])) if near else None
+
+    search = functools.partial(like.planner.search, c, card, like.format, 1)
+    fits = _overhang(c, like.cut.tile) <= SAME_TILE * _overhang(typical, like.cut.tile)
+    if fits and (same := within(SAME_TILE * due, search(like.cut))):
+        return same
+    retiled = search(like.cut._replace(tile=ANY_TILE))
+    # An awkward size may be slow on any block.
+    return within(SAME_BLOCK * due, retiled) or within(
+        SAME_TILE * min([offer.cut.seconds for offer in _offers(c, card, 1)], default=0), retiled
+    )
+
+
+def _overhang(c: Correlation, tile: Tile) -> float:
+    """The outputs of whole tiles, for each real one."""
+    sizes = [c.batch, *[axis.outputs for axis in lattices(c)]]
+    return math.prod([rounded_up(n, side) / n for n, side in zip(sizes, tile, strict=True)])

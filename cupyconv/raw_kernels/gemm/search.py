@@ -58,7 +58,8 @@ def _unstacked_tiles(
     """Tiles of at most `capacity` positions, and of a multiple of `multiple`."""
     depth, height, width = sizes
     widths = {min(w, capacity) for w in (8, 16, 32, 64, capacity) if w < 2 * width}
-    widths |= {_even(width, min(most, capacity)) for most in (32, capacity)}
+    pair = 2 - (width % 2 or capacity % 2)  # even rows are loaded and stored two at a time
+    widths |= {rounded_up(_even(width, min(most, capacity)), pair) for most in (32, capacity)}
     if depth * height * batch < capacity // 8:  # so few rows that only wide ones fill a tile
         widths.add(_even(width, capacity // (depth * height * batch)))
     faces = [
@@ -169,13 +170,16 @@ class Cuts(Generic[Block]):
         """Keep the feasible cuts, less those whose box is far smaller than it could be."""
         wanted = feasible & (4 * self.taps >= self.taps.max(initial=0, where=feasible))
         if not wanted.all():
+            wanted = np.atleast_1d(wanted)
             self._pair, self._which_block = self._pair[wanted], self._which_block[wanted]
             self._gather()
 
     def _gather(self) -> None:
-        table = _block_table(self._blocks).take(self._which_block, axis=1)
+        # Arithmetic on scalars is several times as fast as on arrays of one.
+        kept = 0 if len(self._pair) == 1 else slice(None)
+        table = _block_table(self._blocks).take(self._which_block[kept], axis=1)
         self.block: Block = self._blocks[0]._make(table)
-        fields = self._pairs.take(self._pair, axis=1)
+        fields = self._pairs.take(self._pair[kept], axis=1)
         self.width, self.positions, tiles, self.taps, self.boxes = fields[:5]
         self.rows, self.columns, run, self.slide, self.height, self.box_width = fields[5:]
         self.tiles = tiles * self._phases
@@ -184,6 +188,7 @@ class Cuts(Generic[Block]):
 
     def cheapest(self, seconds: Many, counts: Counts, count: int) -> list[Cut[Block, Counts]]:
         """The best cut of each block, then the next best of each, and so on, up to `count`."""
+        seconds, *fields = np.atleast_1d(seconds, *counts)
         order = np.argsort(seconds, kind="stable")
         if count > 1:
             blocks = self._which_block[order]
@@ -192,7 +197,7 @@ class Cuts(Generic[Block]):
         found = []
         for i in order[np.isfinite(seconds[order])][:count]:
             tile, box = divmod(int(self._pair[i]), len(self._boxes))
-            chosen = counts._make([int(field[i]) for field in counts])
+            chosen = counts._make([int(field[i]) for field in fields])
             block = self._blocks[self._which_block[i]]
             found.append(Cut(float(seconds[i]), block, self._tiles[tile], self._boxes[box], chosen))
         return found

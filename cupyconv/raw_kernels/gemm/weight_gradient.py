@@ -18,7 +18,7 @@ from cupyconv.raw_kernels.gemm.search import Cuts, Many
 from cupyconv.raw_kernels.gemm.tiling import Tiling
 from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisors
 
-WAVES = np.array([[1], [2], [3]])  # more may fill the card better
+WAVES = np.array([1, 2, 3])  # more may fill the card better
 BLOCK_CYCLES = 700  # for each 16 x 8 sums of a further block: writing them, and adding them up
 
 
@@ -35,12 +35,14 @@ def octets_per_chunk(c: Correlation, fmt: Format) -> int:
 
 def share_tiles(c: Correlation, fmt: Format, cuts: Cuts[Any], filling: Many) -> tuple[Many, Many]:
     """A block's tiles, and the splits of the sum, of which `filling` would just fill the card."""
-    wanted = np.minimum(np.maximum(np.floor(WAVES * filling), 1), finish.most_splits(c.swapped))
+    wanted = np.minimum(
+        np.maximum(np.floor(np.multiply.outer(WAVES, filling)), 1), finish.most_splits(c.swapped)
+    )
     share = np.ceil(cuts.tiles / wanted)
     splits = np.ceil(cuts.tiles / share)
     overhead = BLOCK_CYCLES / fmt.mma_cycles * fmt.step / cuts.positions  # in tiles
-    best = (np.ceil(splits / filling) * (share + overhead)).argmin(0), np.arange(len(filling))
-    return share[best], splits[best]
+    best = (np.ceil(splits / filling) * (share + overhead)).argmin(0)
+    return best.choose(share), best.choose(splits)
 
 
 class WeightGradient:

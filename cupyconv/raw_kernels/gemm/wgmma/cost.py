@@ -8,6 +8,7 @@ timings on an H100.
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,7 +109,8 @@ def shared_sectors(c: Correlation, sums: Many, width: Many, spacing: int) -> Any
         return sums * (c.filters * size % 32 != 0) / c.filters
     if spacing > 1:
         return sums * (APART * min(size * spacing / 32, 1))
-    aligned = (width * size % 32 == 0) & (outputs * size % 32 == 0)
+    row_step = math.gcd(c.y.channel, *[axis.y_stride for axis in c.axes[:2]])
+    aligned = (width * size % 32 == 0) & (row_step * size % 32 == 0)
     together = (width >= outputs) & (not c.upsamples)
     return sums * ~aligned / np.minimum(width, 16) * np.where(together, 1, APART)
 

@@ -1,0 +1,89 @@
+"""Sizes that borrow the choice made for a typical problem; see raw_kernels/typical.py."""
+
+import math
+
+import numpy as np
+import pytest
+
+import cupyconv as cc
+from cupyconv import planner
+from cupyconv.raw_kernels import typical
+
+from support import (
+    BFLOAT16,
+    PASSES,
+    assert_close_to_terms,
+    call,
+    channels_last_view,
+    operands,
+    planned,
+)
+
+
+@pytest.fixture
+def refits(monkeypatch):
+    """Has the planner keep every refit, however slow, and lists them."""
+    found, choose = [], planner._typical_choice
+
+    def spying(*key):
+        like, engines = choose(*key)
+
+        def refit(c):
+            found.append(like.refit(c))
+            return found[-1]
+
+        return like._replace(refit=refit), engines
+
+    spying.cache_clear = choose.cache_clear
+    monkeypatch.setattr(planner, "_typical_choice", spying)
+    monkeypatch.setattr(typical, "scaled", lambda *args: math.inf)
+    return found
+
+
+# Each row is an engine, the shapes of x and w, a type, whether channels come last, and options.
+CASES = [
+    ("gemm", (1, 16, 37, 44), (24, 16, 3, 3), BFLOAT16, False, {"padding": 1}),
+    ("gemm", (11, 16, 9, 76), (16, 16, 3, 3), "f4", False, {"padding": 1, "stride": 2}),
+    ("gemm", (1, 16, 43, 35), (16, 16, 3, 1), "f8", True, {"dilation": 3}),
+    ("direct", (1, 2, 41, 52), (4, 2, 3, 5), "f4", False, {"padding": 2}),
+    ("direct", (9, 8, 39, 37), (8, 1, 3, 3), "f2", True, {"groups": 8}),
+    ("direct", (1, 24, 35, 46), (2, 24, 3, 3), BFLOAT16, False, {"padding": 1}),
+    ("fft", (1, 1, 83, 117), (1, 1, 7, 9), "f4", False, {"padding": 3}),
+    ("fft", (10, 2, 270, 275), (3, 2, 5, 5), "f4", True, {"stride": 2}),
+]
+
+
+@pytest.mark.parametrize("direction", PASSES)
+@pytest.mark.parametrize(("engine", "x_shape", "w_shape", "dtype", "last", "options"), CASES)
+def test_a_refit_is_right(
+    request, device, refits, engine, x_shape, w_shape, dtype, last, options, direction
+):
+    if engine == "direct":
+        request.getfixturevalue("tuned_device")
+    else:
+        request.getfixturevalue("only_engine")(engine)
+    arrays = operands(x_shape, w_shape, dtype, **options)
+    placed = [channels_last_view(device, a) if last else device.put(a) for a in arrays]
+    result = device.get(call(direction, *placed, **options))
+    assert any(refits)
+    assert_close_to_terms([result], direction, arrays, **options)
+
+
+@pytest.mark.parametrize(("channels", "filters", "side"), [(32, 48, 3), (2, 8, 5), (1, 1, 61)])
+def test_a_choice_does_not_depend_on_earlier_ones(channels, filters, side):
+    def launches(size):
+        return planned("conv", (2, channels, *size), (filters, channels, side, side)).launches
+
+    sizes = np.random.default_rng(0).integers(900, 1300, (12, 2)).tolist()
+    in_a_row = list(map(launches, sizes))
+    for size, earlier in zip(sizes[-3:], in_a_row[-3:], strict=True):
+        cc.clear_caches()
+        assert launches(size) == earlier
+
+
+def test_large_images_share_their_transforms():
+    kernels = set()
+    for size in np.random.default_rng(0).integers(1500, 2900, (60, 2)).tolist():
+        launches = planned("conv", (1, 1, *size), (1, 1, 63, 63), padding=31).launches
+        kernels |= {launch.kernel for launch in launches}
+    assert len(kernels) <= 10
