@@ -28,20 +28,11 @@ def likely_widths(filters: int, most: int) -> list[int]:
     return [best, second] if second < filters else [best]
 
 
-def share_registers(consumers: int, teams: int, need: int) -> tuple[int, int] | None:
-    """Those of a consumer that has this need, and of a producer; if there are enough."""
-    start = 512 // (consumers + teams) // 8 * 8  # what every thread is launched with
-    pool = start * (consumers + teams)
-    rest = min((pool - rounded_up(need, 8) * consumers) // teams // 8 * 8, start)
-    if rest < LEAST_PRODUCER_REGISTERS:
-        return None
-    return (pool - rest * teams) // consumers // 8 * 8, rest
-
-
 class RowsLayout(NamedTuple):
     """The operand at the start of a buffer: its units, and for dy its fields of `Layout`."""
 
     units: int
+    depth: int = 0
     octet: int = 0
     plane: int = 0
     copy_width: int = 0
@@ -138,6 +129,7 @@ class Block(NamedTuple):
                 slice_pitch,
                 buffers * pitch,
                 table_pitch,
+                rows.depth,
                 rows.octet,
                 rows.plane,
                 rows.copy_width,
@@ -149,6 +141,20 @@ class Block(NamedTuple):
             self.ring_start + 16 * max(buffers * pitch + 2 * self.teams * table_pitch, least_units),
             card.shared_per_multiprocessor - RESERVED_BYTES,
         )
+
+
+def sized(fmt: Format, block: Block, others: int) -> Block | None:
+    """Shares out the registers, if there are enough. A consumer needs `others` for its loop."""
+    consumers, teams = block.consumers, block.teams
+    sums = (block.tiles + fmt.short_sets * min(block.at_once, block.tiles)) * block.rows // 2
+    need = sums + 8 * block.batch * max(fmt.short_sets, 1) + others
+    start = 512 // (consumers + teams) // 8 * 8  # what every thread is launched with
+    pool = start * (consumers + teams)
+    rest = min((pool - rounded_up(need, 8) * consumers) // teams // 8 * 8, start)
+    if rest < LEAST_PRODUCER_REGISTERS:
+        return None
+    most = (pool - rest * teams) // consumers // 8 * 8
+    return block._replace(consumer_registers=most, producer_registers=rest)
 
 
 def ring_start(step_table: int, tables: int) -> int:

@@ -23,7 +23,7 @@ from cupyconv.raw_kernels.gemm.wgmma.block import (
     RowsLayout,
     likely_widths,
     ring_start,
-    share_registers,
+    sized,
 )
 from cupyconv.raw_kernels.parameters import ceil_div
 
@@ -69,12 +69,9 @@ def _block(
     batch = (
         1 if fmt == HALVES else 4 if rows <= 32 else 3 if fmt.short_chains and at_once == 1 else 2
     )
-    sums = (tiles + fmt.short_sets * min(at_once, tiles)) * rows // 2
-    need = sums + 8 * batch * max(fmt.short_sets, 1) + LOOP_REGISTERS
-    need += 8 * (fmt == HALVES and phases > 1)  # its chains differ in length
-    registers = share_registers(consumers, teams, need)
+    others = LOOP_REGISTERS + 8 * (fmt == HALVES and phases > 1)  # whose chains differ in length
     start = ring_start(STEP_TABLE, 2 * teams * 8 * STEP_TABLE)
-    return registers and Block(rows, tiles, consumers, teams, *registers, at_once, batch, start)
+    return sized(fmt, Block(rows, tiles, consumers, teams, 0, 0, at_once, batch, start), others)
 
 
 @functools.lru_cache(maxsize=256)
@@ -139,7 +136,7 @@ def _estimate(
     work = cost.Work(
         jobs * splits,
         stages,
-        cost.products(block, fmt, filter_cells * block.tiles, fragments, steps, cuts.width, 8),
+        cost.products(block, fmt, filter_cells * block.tiles, fragments, cuts.width, 8),
         cost.loads(x, block, chunks, cuts.rows, cuts.columns, cuts.row_span),
         filter_cells * fmt.cell_bytes,
         cost.shared_sectors(c, cuts.positions * block.rows, cuts.width * phases, last.up),

@@ -22,22 +22,21 @@ from cupyconv.raw_kernels.gemm.search import Many, soft_maximum
 from cupyconv.raw_kernels.gemm.wgmma.block import STAGERS, Block
 
 TENSOR = 0.5  # one row of a 64-column product, which the port feeds in half that time
-FRAGMENT = 20.0  # ldmatrix, for four warps
-BATCH = 39.0
+FRAGMENT = 19.0  # ldmatrix, for four warps
+BATCH = 42.0
 PRODUCT = 11.0
-CONFLICT = 4.0  # more for one that straddles two rows of a patch
-FLUSH = 0.31  # for each sum and step, adding up short chains
-PORT_LINE = 0.68  # a line of L1 that loads touch
+CONFLICT = 5.0  # more for one that straddles two rows of a patch
+PORT_LINE = 0.72  # a line of L1 that loads touch
 SECTOR = 0.95  # of the result, that is written in part
 APART = 3  # times as much, if another job writes the rest
-JOB = 1600.0
+JOB = 1700.0
 ROUND = 1100.0  # waiting for loads
 INSTRUCTION = 5.3  # a team has one warp on each scheduler
-MISS = 0.62  # shared memory leaves L1 room for few lines in flight
-CRAMPED_MISS = 0.75  # more, when L1 is at its smallest
-CRAMPED = 0.023
+MISS = 0.61  # shared memory leaves L1 room for few lines in flight
+CRAMPED_MISS = 0.76  # more, when L1 is at its smallest
+CRAMPED = 0.022
 STAGE = 370.0
-MISALIGNED = 0.099
+MISALIGNED = 0.066
 BYTE = 0.023  # from L2, with all multiprocessors loading
 START = 8300.0
 COPY, COPY_START = 8, 80  # instructions
@@ -49,22 +48,19 @@ class Products(NamedTuple):
     rows: Many
     fragments: Many
     straddling: Many  # fragments
-    flushes: Many
     misaligned: Any = 0  # the rows whose squares straddle two lines of shared memory
 
 
 def products(
-    block: Block, fmt: Format, rows: Many, fragments: Many, steps: Many, width: Many, run: int
+    block: Block, fmt: Format, rows: Many, fragments: Many, width: Many, run: int
 ) -> Products:
     """From a consumer's `rows` of products, and its `fragments` of `run` cells in a row."""
     fragments = fragments * (block.consumers * fmt.planes)
     straddling = (width % run != 0) * np.minimum(run / width, 1) * fragments
-    flushes = fmt.short_chains * np.ceil(steps / fmt.longest_chain) * block.tiles * block.rows
     return Products(
         rows * (block.consumers * (3 if fmt == HALVES else fmt.planes)),
         fragments,
         straddling,
-        flushes,
     )
 
 
@@ -133,9 +129,7 @@ def seconds(block: Block, card: Card, fmt: Format, work: Work) -> Many:
     # With few products in a batch, a consumer also waits for its own fragments.
     alone = products.rows * (0.5 + PRODUCT / block.rows) + BATCH * products.fragments / block.batch
     alone /= block.consumers
-    multiplying = (
-        soft_maximum(soft_maximum(TENSOR * products.rows, port), alone) + FLUSH * products.flushes
-    )
+    multiplying = soft_maximum(soft_maximum(TENSOR * products.rows, port), alone)
     consumers = stages * (multiplying + STAGE) + SECTOR * sectors + JOB
 
     path = ROUND * loads.rounds + INSTRUCTION * loads.instructions

@@ -17,14 +17,14 @@ DEVICE int first_slot(int tile) {
 class PositionWalk {
  public:
   static constexpr int N = ROWS, GRAIN = SLIDE > 1 ? CHAIN : 1, LAST_TILES = TILES - SPARE_TILES;
-  static constexpr bool TRANSPOSED = true, ROWS_TRANSPOSED = !SWIZZLED;
+  static constexpr bool TRANSPOSED = true, ROWS_TRANSPOSED = STEP == 16 && !W_COPIES;
 
   template <int LENGTH>
   struct Chain {
     static constexpr int STEPS = LENGTH * GRAIN;
     const int* octets;
     int offsets[STEPS + SLIDE - 1];
-    u32 unit, step, strips;
+    u32 unit, step, strips, depth;
 
     template <int COUNT>
     static DEVICE constexpr int fragments() {
@@ -42,7 +42,7 @@ class PositionWalk {
         constexpr int GROUPS = COUNT / SLIDE, TILE = K % GROUPS * SLIDE + j.VALUE,
                       ROW = K / GROUPS - j.VALUE;
         if constexpr (0 <= ROW && ROW < STEPS)
-          multiply(TILE * TILE_SUMS, unit + unit_of_step(step + ROW * strips), ROW == 0);
+          multiply(TILE * TILE_SUMS, unit + unit_of_step(step + ROW * strips, depth), ROW == 0);
       });
     }
   };
@@ -65,9 +65,10 @@ class PositionWalk {
   template <int LENGTH>
   DEVICE Chain<LENGTH> next() {
     u32 strips = SLIDE > 1 ? u32(p.tiling.output.columns()) / STEP : 1, steps = LENGTH;
-    constexpr bool WHOLE_LINES = SLIDE == 1 && LENGTH % 4 == 0;  // which simplifies the addresses
-    Chain<LENGTH> chain = {
-        octets, {}, unit + unit_of_step(WHOLE_LINES * step), !WHOLE_LINES * step, strips};
+    Chain<LENGTH> chain = {octets, {}, unit, step, strips, pitches().depth};
+    // Unless it may start within a swizzled line, its steps are always the same distances in.
+    if (!W_COPIES || (SLIDE == 1 && LENGTH % 4 == 0))
+      chain.unit += unit_of_step(step, chain.depth), chain.step = 0;
 #pragma unroll
     for (int s = 0; s < LENGTH * GRAIN + SLIDE - 1; ++s)
       chain.offsets[s] = SLIDE > 1 ? offsets[0] + s * p.tiling.input.columns() * int(sizeof(Unit))

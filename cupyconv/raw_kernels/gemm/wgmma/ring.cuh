@@ -18,10 +18,10 @@
 struct Layout {
   Divisor blocks;
   Count jobs, marks_per_block, buffers, buffer_pitch;
-  Count patch_cell, slice_pitch;   // of the input patch
-  Count first_table, table_pitch;  // of the patch tables, which follow the buffers
-  Count octet_pitch, plane_pitch;  // dy's Pitches
-  Count copy_width;                // the positions of dy in one copy
+  Count patch_cell, slice_pitch;                // of the input patch
+  Count first_table, table_pitch;               // of the patch tables, which follow the buffers
+  Count depth_pitch, octet_pitch, plane_pitch;  // dy's Pitches
+  Count copy_width;                             // the positions of dy in one copy
   Divisor stack_pitch;  // positions from one of a warp's fragments to the next, in a correlation
   Count zero;           // which the compiler cannot know
 };

@@ -25,7 +25,7 @@ from cupyconv.raw_kernels.gemm.wgmma.block import (
     RowsLayout,
     likely_widths,
     ring_start,
-    share_registers,
+    sized,
 )
 from cupyconv.raw_kernels.parameters import ceil_div, rounded_up
 
@@ -73,14 +73,10 @@ def _block(
 ) -> Block | None:
     at_once = max(32 // rows, 1) if fmt.short_chains else tiles
     batch = 1 if fmt == HALVES else (4 if rows <= 32 else 2) // min(slide, 2)
-    sums = (tiles + fmt.short_sets * min(at_once, tiles)) * rows // 2
     addresses = tiles // slide + (8 if slide == 1 else 0)
-    need = sums + 8 * batch * max(fmt.short_sets, 1) + max(addresses + LOOP_REGISTERS, 26)
-    registers = share_registers(consumers, teams, need)
     start = rounded_up(ring_start(STEP_TABLE, 0), 16 * SWIZZLE_UNITS)
-    return registers and Block(
-        rows, tiles, consumers, teams, *registers, at_once, batch, start, slide
-    )
+    block = Block(rows, tiles, consumers, teams, 0, 0, at_once, batch, start, slide)
+    return sized(fmt, block, max(addresses + LOOP_REGISTERS, 26))
 
 
 @functools.lru_cache(maxsize=256)
@@ -110,10 +106,10 @@ def _epilogue_units(block: Block) -> int:
 def _gradient_share(dy: Operand, cuts: Cuts[Block]) -> tuple[Many, Any]:
     """What dy takes: the cells of a buffer, and the entries of a table."""
     chunks, step = cuts.block.rows / dy.format.step, dy.format.step
-    if _is_swizzled(dy):
+    if dy.copy_width:
         cells = chunks * rounded_up(cuts.positions, 4 * step) + SWIZZLE_UNITS / 2
     else:
-        cells = chunks * (cuts.positions + 1)
+        cells = chunks * (cuts.positions + 1) + cuts.positions / 8
     return cells, dy.table_entries(chunks, cuts.positions / cuts.width, cuts.width)
 
 
@@ -132,8 +128,10 @@ def _room(c: Correlation, card: Card, x: Operand, dy: Operand, cuts: Cuts[Block]
     return chunks
 
 
-def _spare_tiles(block: Block, octets: Any) -> Any:
+def _spare_tiles(c: Correlation, fmt: Format, block: Block, chunks: Any, taps: Any) -> Any:
     """Those that the last consumer can leave out; it keeps some."""
+    # The launch that redoes stages may have a chunk past the last channel.
+    octets = np.minimum(chunks, ceil_div(c.channels, fmt.chunk)) * taps * octets_per_chunk(c, fmt)
     used = np.ceil(octets / (8 * block.slide)) * block.slide
     return np.minimum(block.consumers * block.tiles - used, block.tiles - block.slide)
 
@@ -154,21 +152,18 @@ def _estimate(
         cost.loads(dy, block, block.rows / fmt.step, dy_rows, cuts.width, cuts.width),
         strict=True,
     )
-    tiles = (
-        block.tiles
-        - _spare_tiles(block, chunks * cuts.taps * octets_per_chunk(c, fmt)) / block.consumers
-    )
+    tiles = block.tiles - _spare_tiles(c, fmt, block, chunks, cuts.taps) / block.consumers
     fragments = steps * tiles * (cuts.height + block.slide - 1) / (cuts.height * block.slide)
     sums = block.rows * chunks * fmt.chunk * cuts.taps
     dy_cells, dy_table = _gradient_share(dy, cuts)
     table = dy_table + x.table_entries(chunks, cuts.rows, cuts.columns)
     products = cost.products(
-        block, fmt, steps * tiles * block.rows, fragments, steps, cuts.width, fmt.step // 2
+        block, fmt, steps * tiles * block.rows, fragments, cuts.width, fmt.step // 2
     )
     work = cost.Work(
         jobs * splits,
         stages,
-        products._replace(misaligned=products.rows * (dy.vectors and not _is_swizzled(dy))),
+        products._replace(misaligned=products.rows * (dy.vectors or fmt.step == 8)),
         cost.Loads(*[a + b for a, b in both]),
         0 * stages,
         (cuts.boxes > 1) * (abs(c.w.channel) > 1) * sums / cuts.taps,
@@ -212,9 +207,6 @@ def _launch(
     c = route.correlation.swapped
     work = weight_gradient.WeightGradient(route, tiling, dy, block.rows, splits)
     patches = tiling.input, work.gradient
-    # The launch that redoes stages may have a chunk past the last channel.
-    chunks = min(tiling.input.chunks, ceil_div(c.channels, dy.format.chunk))
-    octets = chunks * tiling.taps * octets_per_chunk(c, dy.format)
     in_flight = sum(ceil_div(p.loads, STAGERS) * p.operand.registers_per_load for p in patches)
     constants = {
         **work.sum_constants(CHAINS if block.slide == 1 else tiling.tile[2:3]),
@@ -226,7 +218,7 @@ def _launch(
         "W_COPIES": dy.copy_width > 0,
         "STEP_TABLE": STEP_TABLE,
         "SLIDE": block.slide,
-        "SPARE_TILES": int(_spare_tiles(block, octets)),
+        "SPARE_TILES": int(_spare_tiles(c, dy.format, block, tiling.input.chunks, tiling.taps)),
         "REDOES": False,
     }
     if marks != NOTHING and dy.format == SPLIT:  # it adds to the sums of the first launch
@@ -242,22 +234,23 @@ def _launch(
         tiling.input,
         layout,
         table,
-        1,
-        _epilogue_units(block),
+        least_units=_epilogue_units(block),
     )
     return work.launch(card, loop, held(marks, dy.view.dtype))
 
 
-def _is_swizzled(dy: Operand) -> bool:
-    return dy.format.step == 8 or dy.copy_width > 0
-
-
 def _gradient_layout(dy: Patch, rows: int) -> RowsLayout:
-    """See gradient.cuh."""
-    fmt, widest = dy.operand.format, dy.operand.copy_width
-    if not _is_swizzled(dy.operand):
-        octet = dy.cells + dy.operand.vectors  # if a warp's stores run across octets, so do banks
-        return RowsLayout(fmt.planes * rows // 8 * octet, octet, rows // 8 * octet)
-    plane = 8 * rows * ceil_div(dy.cells, 4 * fmt.step)
-    width = widest and math.gcd(widest, dy.axes[3].length)
-    return RowsLayout(fmt.planes * plane, 0, plane, width, alignment=SWIZZLE_UNITS)
+    """See gradient.cuh. An odd pitch keeps the banks apart, in the direction of a warp's stores."""
+    fmt, across = dy.operand.format, dy.operand.vectors
+    if dy.operand.copy_width:
+        width = math.gcd(dy.operand.copy_width, dy.axes[3].length)
+        units = 8 * rows * ceil_div(dy.cells, 4 * fmt.step)
+        return RowsLayout(units, copy_width=width, alignment=SWIZZLE_UNITS)
+    squares = dy.cells * 2 // fmt.step  # along the sum
+    if across or fmt.step == 16:
+        depth, octet = 8, 8 * squares + across
+        plane = rows // 8 * octet
+    else:
+        depth, octet = rows + 1, 8
+        plane = squares * depth
+    return RowsLayout(fmt.planes * plane, depth, octet, plane)
