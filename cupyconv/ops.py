@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex, Unpack
@@ -174,6 +175,9 @@ def compare(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Compariso
     return Comparison(*_unpack("compare", call, args, kwargs))
 
 
+_signature = functools.cache(inspect.signature)
+
+
 def _unpack(
     caller: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[str, Any, Any, Any, Any, dict[str, Any]]:
@@ -182,7 +186,7 @@ def _unpack(
         raise TypeError(
             f"{caller} takes one of cupyconv's calls, such as cupyconv.conv, not {call!r}."
         )
-    signature = inspect.signature(call)
+    signature = _signature(call)
     named = signature.bind(*args, **kwargs).arguments
     named |= named.pop("options", {})
     first, *parameters = signature.parameters

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -155,7 +156,7 @@ class Band(Method):
                 wanted //= digit[2]
             else:
                 rest.append(digit)
-        return Spread(_coordinates(lanes), _coordinates(warps[::-1]), _coordinates(rest[::-1]))
+        return Spread(_coordinates(*lanes), _coordinates(*warps[::-1]), _coordinates(*rest[::-1]))
 
     def tile_cells(self, cut: Cuts, tiles: Any) -> list[list[Any]]:
         """The first cells of these tiles, in the patches of x and of y."""
@@ -233,7 +234,8 @@ class Band(Method):
         return f"{how}{sliding}, in {self.format.label}; {self.explain(cut)}"
 
 
-def _coordinates(digits: list[tuple[int, int, int]]) -> Any:
+@functools.lru_cache(maxsize=1024)
+def _coordinates(*digits: tuple[int, int, int]) -> Any:
     """Every number with these digits of (dimension, step, count), the first changing fastest."""
     numbers = np.arange(math.prod(count for *_, count in digits))
     coordinates = np.zeros((4, len(numbers)), int)

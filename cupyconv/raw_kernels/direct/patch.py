@@ -38,10 +38,12 @@ class Layout(NamedTuple):
 
     def offset(self, cell: Sequence[Any]) -> Any:
         sides = zip(cell, self.periods, self.pitches, self.skews, strict=True)
-        return sum(
-            i * pitch + (0 if period == 1 else i // period * skew)
-            for i, period, pitch, skew in sides
-        )
+        total: Any = 0
+        for i, period, pitch, skew in sides:
+            total = total + i * pitch
+            if period > 1:  # or else its skew is part of its pitch
+                total = total + i // period * skew
+        return total
 
 
 class Operand:

@@ -21,25 +21,28 @@ from cupyconv.raw_kernels.gemm.operand import Operand
 from cupyconv.raw_kernels.gemm.search import Many, soft_maximum
 from cupyconv.raw_kernels.gemm.wgmma.block import STAGERS, Block
 
+# Consumers:
 TENSOR = 0.5  # one row of a 64-column product, which the port feeds in half that time
+MISALIGNED = 0.066  # more for one whose units straddle two lines of shared memory
 FRAGMENT = 19.0  # ldmatrix, for four warps
-BATCH = 42.0
-PRODUCT = 11.0
 CONFLICT = 5.0  # more for one that straddles two rows of a patch
+BATCH = 42.0  # waiting for those of a batch
+PRODUCT = 11.0  # issuing one
 PORT_LINE = 0.72  # a line of L1 that loads touch
+STAGE = 370.0  # the handover, during which a consumer's products drain
+JOB = 1700.0
 SECTOR = 0.95  # of the result, that is written in part
 APART = 3  # times as much, if another job writes the rest
-JOB = 1700.0
+# Producers:
 ROUND = 1100.0  # waiting for loads
 INSTRUCTION = 5.3  # a team has one warp on each scheduler
+COPY, COPY_START = 8, 80  # the instructions of an asynchronous copy, and before the first
 MISS = 0.61  # shared memory leaves L1 room for few lines in flight
 CRAMPED_MISS = 0.76  # more, when L1 is at its smallest
-CRAMPED = 0.022
-STAGE = 370.0
-MISALIGNED = 0.066
 BYTE = 0.023  # from L2, with all multiprocessors loading
+# The launch:
+CRAMPED = 0.022  # as a share of the whole
 START = 8300.0
-COPY, COPY_START = 8, 80  # instructions
 
 
 class Products(NamedTuple):
@@ -48,7 +51,7 @@ class Products(NamedTuple):
     rows: Many
     fragments: Many
     straddling: Many  # fragments
-    misaligned: Any = 0  # the rows whose squares straddle two lines of shared memory
+    misaligned: Any = 0  # rows
 
 
 def products(
