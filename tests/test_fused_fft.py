@@ -114,8 +114,8 @@ def test_a_periodic_axis_needs_no_overlap(device, monkeypatch, fft_route, dtype)
     """Except the one axis that real data is folded along."""
     every = tiling.cuts
 
-    def periodic(c, axis, *args):
-        cuts = every(c, axis, *args)
+    def periodic(c, axis, *args, **named):
+        cuts = every(c, axis, *args, **named)
         wrapping = [cut for cut in cuts if cut.size < cut.span]
         return cuts if dtype == "f4" and axis is c.axes[0] else wrapping
 

@@ -80,6 +80,18 @@ def test_forms(hopper, direction, x_shape, w_shape, options, form, last):
     assert_close(hopper.get(result), wanted, per_sample=direction != "grad_weight")
 
 
+@pytest.mark.parametrize(("width", "start"), [(40, 0), (28, 0), (22, 0), (40, 4), (40, 2), (40, 1)])
+def test_dy_is_copied_as_widely_as_its_rows_allow(hopper, prefer_method, width, start):
+    prefer_method("wgmma")
+    x, w, dy = operands((3, 24, 11, width), (20, 24, 3, 3), "f2", **PADDED)
+    wider = np.pad(dy, [(0, 0)] * 3 + [(start, -start % 8)], constant_values=np.nan)
+    view = hopper.put(wider)[..., start : start + width]
+    plan = cc.plan(cc.conv_grad_weight, hopper.put(x), view, w.shape, algo="gemm", **PADDED)
+    assert compiled_in(plan.candidate)["W_COPIES"] == (start % 2 == 0)
+    wanted = expected("grad_weight", x, w, dy, **PADDED)
+    assert_close(hopper.get(plan(hopper.put(x), view)), wanted, per_sample=False)
+
+
 X, W = (4, 32, 16, 32), (32, 32, 3, 3)
 
 
