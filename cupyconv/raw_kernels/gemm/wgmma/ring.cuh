@@ -86,6 +86,7 @@ class Ring {
 
   DEVICE void hand_over(Stage stage) const {
     if (stager_id() == 0) control().stages[buffer] = stage;
+    __syncwarp();  // or the compiler keeps less in uniform registers, and spills
     arrive(full());
   }
 
