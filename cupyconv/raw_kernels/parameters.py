@@ -123,7 +123,7 @@ def launch(
         "VALUE_TYPE": c_type(sum_type(c.dtype)),
         "INDEX_TYPE": "i32" if max(4 * c.reach, blocks * threads) < NARROW_LIMIT else "i64",
         "PARAM_WORDS": len(words),
-        **{name: int(v) if isinstance(v, int) else v for name, v in constants.items()},
+        **{name: v if isinstance(v, str) else int(v) for name, v in constants.items()},
     }
     kernel = Kernel(*source, tuple(compiled_in.items()), most_shared_bytes or shared_bytes)
     places = tuple([view.array for view in arrays])

@@ -18,6 +18,7 @@ PATCH_TABLE = 384  # entries, at most
 L1_STEP = 32 << 10
 STAGER_REGISTERS, LEAST_PRODUCER_REGISTERS = 32, 48  # its addresses and counters; with its loads
 SCALE_REGISTERS = 8
+REDO_LOADS = 24  # registers. The launch that redoes marked work is rare, and so compiles sooner
 NOTES_BYTES = 256
 
 
@@ -74,9 +75,10 @@ class Block(NamedTuple):
         """What a producer has left for loads in flight."""
         return self.producer_registers - STAGER_REGISTERS - SCALE_REGISTERS * (fmt == HALVES)
 
-    def stager_constants(self, name: str, patch: Patch) -> Constants:
+    def stager_constants(self, name: str, patch: Patch, redoes: bool) -> Constants:
         loads = ceil_div(patch.loads, STAGERS)
-        depth = patch.operand.depth(loads, self.load_registers(patch.operand.format))
+        registers = REDO_LOADS if redoes else self.load_registers(patch.operand.format)
+        depth = patch.operand.depth(loads, registers)
         return patch.constants(name, STAGERS, int(depth))
 
     def main_loop(

@@ -29,9 +29,12 @@ from cupyconv.raw_kernels.parameters import ceil_div
 
 STEP_TABLE = 128
 LOOP_REGISTERS = 28  # a consumer's addresses and counters
+LEAST_SCALING_REGISTERS = 80  # of a producer of TwoHalves, which spills with fewer
 MOST_STEP_TAPS = 8  # along the last axis, for its phases to be merged
 MOST_NOTES = 8192  # every block that packs TwoHalves reads them all
-MOST_CHAIN_SUMS = 1800  # over all its products; longer chains gain 2%, and take seconds to compile
+# Over all its products. Longer chains gain 2%, and take seconds to compile. Merged phases also have
+# code for the shorter ones of other phases, and get less, unless short chains would slow them.
+MOST_CHAIN_SUMS = 1800
 
 
 class Counts(NamedTuple):
@@ -86,7 +89,8 @@ def _blocks(fmt: Format, filters: int, phases: int) -> tuple[Block, ...]:
         shapes = [(most, 2, 1), (most, 2, 2), (half, 2, 2), (most * 3 // 2, 2, 1)]
         shapes += [(half, 3, 1)] * (fmt != HALVES)  # whose producers could not keep up
         found += [_block(fmt, rows, *shape, phases) for shape in shapes if shape[0] <= 8]
-    return tuple(dict.fromkeys(filter(None, found)))
+    least = LEAST_SCALING_REGISTERS * (fmt == HALVES)
+    return tuple(dict.fromkeys([b for b in found if b and b.producer_registers >= least]))
 
 
 def _filter_cells(c: Correlation, merged: Correlation, cuts: Cuts[Block]) -> Many:
@@ -208,14 +212,15 @@ class _Main:
         step_taps = last.taps if work.phases > 1 else 1
         steps = counts.chunks * self.tiling.taps // (box[2].size if work.phases > 1 else 1)
         terms = ceil_div(step_taps, work.phases)
-        step_sums = block.tiles * step_taps * (1 + fmt.short_sets) * packed.rows // 2
-        longest = min(fmt.longest_chain // terms, MOST_CHAIN_SUMS // step_sums)
+        step_sums = block.tiles * step_taps * (1 + fmt.short_sets) * max(packed.rows, 32) // 2
+        most_sums = MOST_CHAIN_SUMS * (3 if work.phases == 1 or fmt == HALVES else 2) // 3
+        longest = min(fmt.longest_chain // terms, most_sums // step_sums)
         chains = tuple(
             range(max(longest, counts.slide) // counts.slide * counts.slide, 0, -counts.slide)
         )
         constants = {
             **work.sum_constants(chains, steps, terms),
-            **block.stager_constants("X", self.tiling.input),
+            **block.stager_constants("X", self.tiling.input, redoes),
             "STEP_TABLE": STEP_TABLE,
             "STEP_TAPS": step_taps,
             "FIRST_PHASE": last.before % 2 if work.phases > 1 else 1,

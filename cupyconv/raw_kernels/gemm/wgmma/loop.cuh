@@ -52,8 +52,9 @@ class WgmmaLoop {
     for (; grains >= LENGTH; grains -= LENGTH) take<LENGTH>(stage.factor);
     if constexpr (TAIL) {
 #pragma unroll 1
-      for (; LENGTH > 2 && grains >= 2; grains -= 2) take<2>(stage.factor);
-      if (LENGTH > 1 && grains) take<1>(stage.factor);
+      for (; LENGTH > 3 && grains >= 2; grains -= 2) take<2>(stage.factor);
+#pragma unroll 1
+      for (; LENGTH > 1 && grains > 0; --grains) take<1>(stage.factor);
     }
     ring.give_back();
     ring.advance();

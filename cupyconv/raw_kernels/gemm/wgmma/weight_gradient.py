@@ -207,22 +207,21 @@ def _launch(
     c = route.correlation.swapped
     work = weight_gradient.WeightGradient(route, tiling, dy, block.rows, splits)
     patches = tiling.input, work.gradient
+    copies, redoes = dy.copy_width > 0, marks != NOTHING and dy.format == SPLIT
     in_flight = sum(ceil_div(p.loads, STAGERS) * p.operand.registers_per_load for p in patches)
     constants = {
         **work.sum_constants(CHAINS if block.slide == 1 else tiling.tile[2:3]),
-        **block.stager_constants("X", tiling.input),
-        **(
-            dy.constants("W", 1, 1) if dy.copy_width else block.stager_constants("W", work.gradient)
-        ),
-        "BOTH_AT_ONCE": not dy.copy_width and in_flight + 8 <= block.load_registers(dy.format),
-        "W_COPIES": dy.copy_width > 0,
+        **block.stager_constants("X", tiling.input, redoes),
+        **(dy.constants("W", 1, 1) if copies else block.stager_constants("W", patches[1], redoes)),
+        "BOTH_AT_ONCE": not (copies or redoes) and in_flight + 8 <= block.load_registers(dy.format),
+        "W_COPIES": copies,
         "STEP_TABLE": STEP_TABLE,
         "SLIDE": block.slide,
         "SPARE_TILES": int(_spare_tiles(c, dy.format, block, tiling.input.chunks, tiling.taps)),
-        "REDOES": False,
+        "REDOES": redoes,
     }
-    if marks != NOTHING and dy.format == SPLIT:  # it adds to the sums of the first launch
-        constants |= {"REDOES": True, "BLENDS": True}
+    if redoes:  # it adds to the sums of the first launch
+        constants["BLENDS"] = True
     counts = work.jobs, work.jobs, ceil_div(tiling.tiles, splits)
     layout = _gradient_layout(work.gradient, block.rows)
     table = sum(patch.table for patch in patches)
