@@ -141,6 +141,8 @@ def _seconds(c: Correlation, card: Card, staging: Staging) -> float:
         share /= 2
     if c.weight_gradient and (c.filters % 64 or staging.dtype.itemsize == 4):
         share /= 2
+    if max(problem.settings.dilation) > 1 and (c.channels % 64 or c.filters % 64):
+        share /= 1.4  # its kernels for dilation have wider tiles
     rate = FLOPS_PER_MULTIPROCESSOR * card.multiprocessors * share * 2 / staging.dtype.itemsize
     streaming = _operand_bytes(problem) / BYTES_PER_SECOND
     # A strided input gradient writes a phase at a time, which is slow for few channels.

@@ -12,8 +12,9 @@ from cupyconv.raw_kernels.direct.method import Method, Offer
 from cupyconv.raw_kernels.direct.search import Cuts, Many
 from cupyconv.raw_kernels.typical import FIXED_SECONDS, due_seconds
 
-# How much longer than is due a problem may take, for the sake of sharing these with similar ones.
-SAME_PATCH, SAME_KERNEL = 1.3, 1.45
+# How much longer than is due a problem may take, for the sake of sharing a kernel with similar ones.
+SLACK = 1.28
+NEAR_BEST = 1.12  # or failing that, than a search would give
 MENU, SHORTLIST = 12, 4
 # The columns that `Method.split` reads.
 SPLIT_BY = {
@@ -45,10 +46,17 @@ class Refit:
             return None
         due = due_seconds(c, typical.c, like.seconds)
         offer = self._from_menu(method)
-        if not offer or offer.seconds > SAME_PATCH * due:
-            near = method.offers(method.shortlist(SHORTLIST, like))
-            offer = min(near, key=lambda each: each.seconds, default=None)
-        return offer.candidate() if offer and offer.seconds <= SAME_KERNEL * due else None
+        if offer and offer.seconds <= SLACK * due:
+            return offer.candidate()
+        offer = _best(method, like)
+        if not offer:
+            return None
+        # An awkward size may be slow on any kernel.
+        kept = (
+            offer.seconds <= SLACK * due
+            or offer.seconds <= NEAR_BEST * (_best(method) or offer).seconds
+        )
+        return offer.candidate() if kept else None
 
     @functools.cached_property
     def _menu(self) -> tuple[list[Offer], Cuts]:
@@ -72,6 +80,11 @@ class Refit:
         shares = {"splits": int(cuts.splits[best]), "blocks": int(cuts.blocks[best])}
         cut = Cuts(**vars(offer.cut) | shares)
         return offer._replace(seconds=float(seconds[best]), method=method, cut=cut)
+
+
+def _best(method: Method, like: Offer | None = None) -> Offer | None:
+    offers = method.offers(method.shortlist(SHORTLIST, like))
+    return min(offers, key=lambda offer: offer.seconds, default=None)
 
 
 def _rounds(method: Method, cuts: Cuts) -> Many:

@@ -20,6 +20,7 @@ class Operand(NamedTuple):
     format: Format
     vectors: bool  # a chunk is contiguous and aligned
     width: int  # of the last axis
+    step: int  # and its stride
     pairs: bool = False  # two neighbours along it are loaded together
     copy_width: int = 0  # or so many are copied as they are, past the stager
 
@@ -106,7 +107,7 @@ def _operand(view: View, channels: int, fmt: Format, strides: list[int], width: 
     steps = math.gcd(fmt.chunk, view.offset, view.outer, view.group, *strides)
     aligned = steps * view.dtype.itemsize % 16 == view.misalignment == 0
     vectors = view.channel == 1 and aligned and channels % fmt.chunk == 0
-    return Operand(view, channels, fmt, vectors, width)
+    return Operand(view, channels, fmt, vectors, width, strides[2])
 
 
 def _neighbours(operand: Operand, strides: list[int]) -> int:

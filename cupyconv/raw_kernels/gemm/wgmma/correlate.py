@@ -193,7 +193,8 @@ class _Main:
             route, merged, self.tiling, block.rows, cut.counts.splits
         )
         width = block.rows // work.phases
-        row_group = 2 if not work.rows_fastest else 4 if width % 32 else 8
+        # More than one store's worth would have each store write halves of sectors.
+        row_group = 2 if not work.rows_fastest else 4 if width % 32 or work.widest < 8 else 8
         self.packed = pack.Packed(c, x.format, width, array, row_group)
         self._blocks = min(work.jobs, card.multiprocessors)
         self.marks = self._blocks * ceil_div(work.jobs, self._blocks)

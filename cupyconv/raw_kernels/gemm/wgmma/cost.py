@@ -96,7 +96,10 @@ def loads(
     lines, volume = operand.traffic(chunks, rows, columns, span)
     if operand.vectors:  # a chunk takes two loads or more
         lines = 2 * lines
-    elif abs(operand.view.channel) != 1:  # whole rows of the array run on into one another
+    elif abs(operand.view.channel) == 1:  # each element does
+        apart = min(abs(operand.step) * operand.view.dtype.itemsize / 128, 1)
+        lines = rows * columns * np.minimum(chunks * fmt.chunk, operand.channels) * apart
+    else:  # whole rows of the array run on into one another
         lines = np.where(span >= operand.width, np.minimum(lines, volume / 128), lines)
     return Loads(rounds, instructions, lines, volume, chunks * rows * columns * fmt.cell_bytes)
 
