@@ -12,7 +12,7 @@ from cupyconv.raw_kernels.direct.method import Method, Offer
 from cupyconv.raw_kernels.direct.search import Cuts, Many
 from cupyconv.raw_kernels.typical import FIXED_SECONDS, due_seconds
 
-# How much longer than is due a problem may take, for the sake of sharing a kernel with similar ones.
+# How much longer than is due a problem may take, for the sake of sharing a kernel.
 SLACK = 1.28
 NEAR_BEST = 1.12  # or failing that, than a search would give
 MENU, SHORTLIST = 12, 4

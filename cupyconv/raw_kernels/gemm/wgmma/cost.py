@@ -41,7 +41,7 @@ MISS = 0.61  # shared memory leaves L1 room for few lines in flight
 CRAMPED_MISS = 0.76  # more, when L1 is at its smallest
 BYTE = 0.023  # from L2, with all multiprocessors loading
 # The launch:
-CRAMPED = 0.022  # as a share of the whole
+UNCOUNTED, CRAMPED = 0.04, 0.022  # as shares of the whole
 START = 8300.0
 
 
@@ -145,7 +145,7 @@ def seconds(block: Block, card: Card, fmt: Format, work: Work) -> Many:
     cycles = (
         np.ceil(jobs / card.multiprocessors) * soft_maximum(consumers, producers) + path + START
     )
-    cycles *= 1 + CRAMPED * cramped
+    cycles *= 1 + UNCOUNTED + CRAMPED * cramped
     launches = 2 if fmt == HALVES else 1
     time: Many = cycles / finish.CLOCK + launches * finish.LAUNCH_SECONDS
     return time
