@@ -41,7 +41,8 @@ MISS = 0.61  # shared memory leaves L1 room for few lines in flight
 CRAMPED_MISS = 0.76  # more, when L1 is at its smallest
 BYTE = 0.023  # from L2, with all multiprocessors loading
 # The launch:
-UNCOUNTED, CRAMPED = 0.04, 0.022  # as shares of the whole
+UNCOUNTED = 0.04  # as a share of the whole
+CRAMPED = 0.022  # likewise
 START = 8300.0
 
 
