@@ -6,6 +6,7 @@ returns a list gives the fields of the like-named struct in geometry.cuh, in ord
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple, TypeAlias
 
@@ -50,6 +51,7 @@ def power_of_two(count: int, most: int) -> int:
     return min(1 << (count - 1).bit_length(), most)
 
 
+@functools.cache
 def c_type(dtype: np.dtype[Any]) -> str:
     """The name that numbers.cuh has for a type. A bool is a byte that holds 0 or 1."""
     return (
@@ -113,7 +115,8 @@ def launch(
     `most_shared_bytes` is for a kernel whose launches differ in their shared memory.
     """
     x, w, bias, *_, y = arrays
-    words = np.array(params + [0] * (len(params) % 2), np.int64)  # `Params` is aligned to 16 bytes
+    # `Params` is aligned to 16 bytes.
+    words = np.fromiter(params + [0] * (len(params) % 2), np.int64)
     compiled_in = {
         "ARCH": card.arch,
         "X_TYPE": c_type(x.dtype),

@@ -164,10 +164,18 @@ class BandCorrelate(Band):
         return size
 
     def candidate(self, cut: Cuts, layouts: list[Layout], seconds: float) -> Candidate:
-        c, (spread, pairs) = self.c, self._lanes(cut)
+        c, (constants, own, params) = self.c, self.once(cut, lambda: self._own(cut, layouts))
         outer, channel, *taps = dense_steps([c.filters, c.channels, *(a.taps for a in c.axes)])
         start, slot = cut.band_bytes // c.dtype.itemsize, self.scratch + len(self.route.scratch)
         dense = View(slot, c.dtype, start, outer, outer * c.filters, channel)
+        launches, scratch = self.launches(cut, layouts, constants | own, params, (dense, taps))
+        launches = (self._packing(cut, dense, constants), *launches)
+        scratch = (*scratch, cut.band_bytes + int(self._copy_bytes(cut)))
+        return Candidate("direct", self.describe(cut), seconds, launches, scratch)
+
+    def _own(self, cut: Cuts, layouts: list[Layout]) -> tuple[Constants, Constants, list[int]]:
+        """The constants that band_pack.cu shares, the others, and the parameters."""
+        spread, pairs = self._lanes(cut)
         params = self.tile_parameters(cut, spread, layouts)
         params += [*small_divisor(cut.tile_warps), cut.steps, self.buffer_bytes(cut, layouts)]
         turn_steps, constants = self._turn_steps(cut), self.constants(cut)
@@ -181,10 +189,7 @@ class BandCorrelate(Band):
             "CHAIN_SLIDES": int(balanced(turn, CHAIN)),
             "CHAIN": cut.two_levels * max(CHAIN // turn, 1),
         }
-        launches, scratch = self.launches(cut, layouts, constants | own, params, (dense, taps))
-        launches = (self._packing(cut, dense, constants), *launches)
-        scratch = (*scratch, cut.band_bytes + int(self._copy_bytes(cut)))
-        return Candidate("direct", self.describe(cut), seconds, launches, scratch)
+        return constants, own, params
 
     def _turn_steps(self, cut: Cuts) -> int:
         """At least those that are loaded ahead; more, if they are short and make whole turns."""

@@ -22,7 +22,7 @@ from cupyconv.raw_kernels.direct.banks import Access
 from cupyconv.raw_kernels.direct.method import MOST_TOGETHER
 from cupyconv.raw_kernels.direct.patch import CHANNEL, UNIT, WIDTH, Layout, Operand, small_divisor
 from cupyconv.raw_kernels.direct.search import POWERS, Cuts, Many, kind_of, up_to
-from cupyconv.raw_kernels.parameters import rounded_up
+from cupyconv.raw_kernels.parameters import Constants, rounded_up
 
 MOST_STEPS, MOST_COLUMN_TILES = 32, 24
 RUNS = (8, 7, 6, 4)  # the earlier are preferred
@@ -156,6 +156,11 @@ class BandWeightGradient(Band):
         return max(self.buffer_bytes(cut, layouts), int(self._final_bytes(cut)))
 
     def candidate(self, cut: Cuts, layouts: list[Layout], seconds: float) -> Candidate:
+        launches = self.launches(cut, layouts, *self.once(cut, lambda: self._own(cut, layouts)))
+        return Candidate("direct", self.describe(cut), seconds, *launches)
+
+    def _own(self, cut: Cuts, layouts: list[Layout]) -> tuple[Constants, list[int]]:
+        """The constants and parameters that follow those of `Tiling`."""
         spread = self.spread(cut, 2 + self.pair)
         params = self.tile_parameters(cut, spread, layouts)
         params += self.offsets(self.tile_cells(cut, spread.rest), layouts, MOST_STEPS)
@@ -173,5 +178,4 @@ class BandWeightGradient(Band):
             "CHAIN": CHAIN // run * self.format.short_chains,
             "MOST_STEPS": MOST_STEPS,
         }
-        launches = self.launches(cut, layouts, constants, params)
-        return Candidate("direct", self.describe(cut), seconds, *launches)
+        return constants, params

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,8 @@ from cupyconv.raw_kernels.direct.search import (
 )
 from cupyconv.raw_kernels.direct.tiling import Tiling
 from cupyconv.raw_kernels.parameters import rounded_up
+
+T = TypeVar("T")
 
 MOST_THREADS = 256
 MOST_TOGETHER = 8  # filters whose gradients a thread writes at once
@@ -112,9 +114,23 @@ class Method(Tiling):
         cuts = self._timed(cuts)
         timed = enumerate(zip(cuts.seconds.tolist(), cuts.singles(), strict=True))
         return [
-            Offer(s, self, c, layouts[c.place], self.tried.at([c.number]), cuts.at([i]))
+            Offer(
+                s,
+                self,
+                Cuts(**vars(c), memo=[]),
+                layouts[c.place],
+                self.tried.at([c.number]),
+                cuts.at([i]),
+            )
             for i, (s, c) in timed
         ]
+
+    def once(self, cut: Cuts, work: Callable[[], T]) -> T:
+        """What follows from an offer's cut and holds for any size, since refits ask again."""
+        memo: list[T] = cut.memo
+        if not memo:
+            memo.append(work())
+        return memo[0]
 
     def _timed(self, cuts: Cuts) -> Cuts:
         cuts = self.split(cuts)

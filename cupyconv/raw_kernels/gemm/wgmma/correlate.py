@@ -65,6 +65,7 @@ def search(
     return cuts.cheapest(*_estimate(c, merged, card, x, cuts), count)
 
 
+@functools.cache
 def _block(
     fmt: Format, rows: int, tiles: int, consumers: int, teams: int, phases: int = 1
 ) -> Block | None:

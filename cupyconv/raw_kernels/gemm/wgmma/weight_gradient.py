@@ -68,6 +68,7 @@ def _operands(c: Correlation, fmt: Format) -> tuple[Operand, Operand]:
     return operand.input_of(c, fmt, may_pair=True), operand.gradient_of(c, fmt, may_copy=True)
 
 
+@functools.cache
 def _block(
     fmt: Format, rows: int, tiles: int, consumers: int, teams: int, slide: int = 1
 ) -> Block | None:
