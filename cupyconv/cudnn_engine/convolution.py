@@ -135,13 +135,14 @@ def _seconds(c: Correlation, card: Card, staging: Staging) -> float:
         count if count == 32 else ceil_div(count, 64) * 64 for count in (c.channels, c.filters)
     )
     flops = 2 * math.prod(problem.y.shape) / problem.y.shape[1] * c.taps * channels * filters
-    across = min(channels, filters) if c.weight_gradient else filters
+    dilated = max(problem.settings.dilation) > 1
+    across = min(channels, 64 if dilated else filters, filters) if c.weight_gradient else filters
     share = min(across / (92 if c.weight_gradient else 112), 1) * (0.9 if c.upsamples else 1)
     if c.taps > 32:  # beyond its best kernels
         share /= 2
     if c.weight_gradient and (c.filters % 64 or staging.dtype.itemsize == 4):
         share /= 2
-    if max(problem.settings.dilation) > 1 and (c.channels % 64 or c.filters % 64):
+    if dilated and (c.channels % 64 or c.filters % 64):
         share /= 1.4  # its kernels for dilation have wider tiles
     rate = FLOPS_PER_MULTIPROCESSOR * card.multiprocessors * share * 2 / staging.dtype.itemsize
     streaming = _operand_bytes(problem) / BYTES_PER_SECOND

@@ -87,8 +87,13 @@ def _tile_seconds(side: Side, byte: float, stores: bool) -> float:
     """To read or write one tile of an array."""
     itemsize, last = side.view.dtype.itemsize, side.tracks[-1]
     cells = math.prod([min(t.cells, math.ceil(t.size / t.step)) for t in side.tracks])
-    lines = min(max(abs(last.stride) * last.step - 1, 0) * itemsize / LINE, 1)
-    return cells * (itemsize * byte + lines * (STRIDED_STORE if stores else STRIDED_LOAD))
+    return cells * (itemsize * byte + strided_seconds(last.stride * last.step, itemsize, stores))
+
+
+def strided_seconds(stride: int, itemsize: int, stores: bool = False) -> float:
+    """The further time for a cell whose neighbour in the warp is `stride` elements away."""
+    lines = min(max(abs(stride) - 1, 0) * itemsize / LINE, 1)
+    return lines * (STRIDED_STORE if stores else STRIDED_LOAD)
 
 
 def _block_seconds(shape: Shape, own: Pass, both_ways: bool, point_bytes: int) -> float:

@@ -18,7 +18,7 @@ from cupyconv.raw_kernels.parameters import (
     power_of_two,
     rounded_up,
 )
-from cupyconv.raw_kernels.spectral import product, tiling
+from cupyconv.raw_kernels.spectral import cost, product, tiling
 from cupyconv.raw_kernels.spectral.steps import NOTE, THREADS, Side, Steps, spectrum_type
 from cupyconv.raw_kernels.spectral.tiling import Tiling
 
@@ -84,8 +84,19 @@ def _seconds(c: Correlation, card: Card, t: Tiling) -> Any:
     data, filters, sums, *_ = scratch(c, t)
     transforms = (data + filters + sums) * passes * TRANSFORM
     copying = (data + filters / 2 + c.outputs * itemsize) * COPY
+    copying += _strided_seconds(c)
     multiplying = product.seconds(card, t, _cells(c, t) * itemsize)
     return np.hypot(transforms + copying + multiplying, HOST_SECONDS)
+
+
+def _strided_seconds(c: Correlation) -> float:
+    """What gather.cu loses on operands whose last axis is not contiguous."""
+    last, channels = c.axes[-1], c.groups * c.channels
+    inputs = c.batch * math.prod([axis.inputs for axis in c.axes])
+    return channels * (
+        inputs * cost.strided_seconds(last.x_stride, c.x.dtype.itemsize)
+        + c.filters * c.taps * cost.strided_seconds(last.w_stride, c.w.dtype.itemsize)
+    )
 
 
 class LibrarySteps(Steps):
