@@ -46,4 +46,6 @@ def test_grid(device, x_shape, w_shape, stride, border, flip):
     engines = ["gemm", "direct", "fft", *["cudnn"] * (device.real and dnn.available())]
     if not device.real and math.prod(w_shape[2:]) > 100:
         x_shape = (1, *x_shape[1:])  # the host runs some 10,000 times slower
+    if not device.real and max(w_shape[2:]) > 1000:
+        x_shape = tuple(n if k > 2 else min(n, 2) for n, k in zip(x_shape, w_shape, strict=True))
     compare(device, engines, x_shape, w_shape, stride=stride, padding=border, flip=flip)

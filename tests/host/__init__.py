@@ -26,6 +26,7 @@ FLAGS = [
     *["-U_FORTIFY_SOURCE", "-fcf-protection=none"],  # lets longjmp change stacks
     *["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"],  # as a GPU would fault
 ]
+LIBRARIES = ["-nodefaultlibs", "-lgcc", "-lc"]  # linking the others takes a quarter of a build
 GUARD = 4096  # bytes around each array, all ones: NaN if read, and checked after every launch
 
 CARDS = {
@@ -73,7 +74,7 @@ def load(kernel, device):
         BUILDS.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=BUILDS) as folder:
             command = ["g++", *FLAGS, *options, "-x", "c++", "-", "-o", f"{folder}/k.so"]
-            subprocess.run(command, input=code, text=True, check=True)
+            subprocess.run(command + LIBRARIES, input=code, text=True, check=True)
             os.replace(f"{folder}/k.so", library)
     entry = ctypes.PyDLL(str(library)).launch  # keeps the GIL: the fibres are global
     entry.restype = ctypes.c_char_p

@@ -121,7 +121,9 @@ static void mma(Sum* d, const Word* a, const Word* b, Read read) {
   memcpy(me.a, a, 4 * sizeof(Word)), memcpy(me.b, b, 2 * sizeof(Word)), me.sums = d;
   with_whole_warp([read](Lane* warp) {
     constexpr int K = 8 * PER_WORD;
-    double left[16][K], right[K][8];
+    using Row [[gnu::vector_size(64)]] = double;  // -O1 would take the eight columns one by one
+    double left[16][K];
+    Row right[K];
     for (int lane = 0; lane < 32; ++lane) {
       Word a[4], b[2];
       memcpy(a, warp[lane].a, sizeof a), memcpy(b, warp[lane].b, sizeof b);
@@ -133,10 +135,8 @@ static void mma(Sum* d, const Word* a, const Word* b, Read read) {
       }
     }
     for (int row = 0; row < 16; ++row) {
-      double products[8] = {};
-      for (int k = 0; k < K; ++k)
-        for (int column = 0; column < 8; ++column)
-          products[column] += left[row][k] * right[k][column];
+      Row products = {};
+      for (int k = 0; k < K; ++k) products += left[row][k] * right[k];
       for (int column = 0; column < 8; ++column) {
         Sum& sum = static_cast<Sum*>(warp[row % 8 * 4 + column / 2].sums)[row / 8 * 2 + column % 2];
         unsigned long long kept = sizeof(Sum) == 4 ? ~0ull << 29 : ~0ull;
