@@ -136,7 +136,9 @@ def _seconds(c: Correlation, card: Card, staging: Staging) -> float:
     )
     flops = 2 * math.prod(problem.y.shape) / problem.y.shape[1] * c.taps * channels * filters
     dilated = max(problem.settings.dilation) > 1
-    across = min(channels, 64 if dilated else filters, filters) if c.weight_gradient else filters
+    across = min(channels, filters) if c.weight_gradient else filters
+    if c.weight_gradient and dilated:  # more channels do not raise its rate
+        across = min(across, 64)
     share = min(across / (92 if c.weight_gradient else 112), 1) * (0.9 if c.upsamples else 1)
     if c.taps > 32:  # beyond its best kernels
         share /= 2
