@@ -39,6 +39,8 @@ def compile_for(kernel, arch):
         "--ptxas-options=-v",
         "--no-cache",
     )
+    if arch < 90:  # nearly twice as quick; it still rejects an instruction that the card lacks
+        options += ("--Ofast-compile=max",)
     _, program = nvrtc.nvrtcCreateProgram(code.encode(), b"kernel.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(
         program, len(options), [option.encode() for option in options]

@@ -34,9 +34,10 @@ def test_works_without_cupy():
 def test_example_recovers_the_filter_bank(device, tmp_path):
     for module in ("nibabel", "matplotlib"):
         pytest.importorskip(module)
-    output = python("-m", "examples.mri_filter_bank", "--picture", str(tmp_path / "bank.png"))
+    picture = tmp_path / "bank.png"
+    output = python("-m", "examples.mri_filter_bank", "--picture", str(picture), "--steps", "24")
     assert float(re.search(r"filter error (\S+)", output.splitlines()[-2])[1]) < 1e-3
-    assert (tmp_path / "bank.png").read_bytes().startswith(b"\x89PNG")
+    assert picture.read_bytes().startswith(b"\x89PNG")
     assert not device.real or "gemm" in output
 
 

@@ -119,7 +119,7 @@ def assert_within_each_bound(result, direction, *arrays):
 @pytest.mark.parametrize("operand", range(3))
 def test_small_values_keep_their_digits_beside_large_ones(halves, direction, small, operand):
     """Each channel has its own filter, so some outputs are made of the small values alone."""
-    arrays = x, w, dy = operands(X, W, **PADDED)
+    arrays = x, w, dy = operands((2, *X[1:]), W, **PADDED)
     w *= np.eye(32, dtype="f4")[..., None, None]
     for array in arrays:
         array[...] = np.sign(array) * (1 + abs(array) / 8)

@@ -18,10 +18,12 @@ from cupyconv.candidate import Card
 
 from host import libraries
 
-HEADERS = [Path(__file__).with_name(name) for name in ("cuda_on_host.h", "hopper_on_host.h")]
+HERE = Path(__file__).parent
+HEADERS = ("cuda_on_host.h", "hopper_on_host.h")
 BUILDS = Path(__file__).parents[2] / "build" / "host-kernels"
 FLAGS = [
-    *["-O1", "-march=native", "-shared", "-fPIC", "-w", "-fno-strict-aliasing"],
+    *["-march=native", "-fPIC", "-w", "-fno-strict-aliasing", f"-I{HERE}"],
+    *["-fno-exceptions", "-fno-asynchronous-unwind-tables"],  # less to compile
     "-fno-gnu-unique",  # each library keeps its own shared memory
     *["-U_FORTIFY_SOURCE", "-fcf-protection=none"],  # lets longjmp change stacks
     *["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"],  # as a GPU would fault
@@ -61,22 +63,36 @@ def signature(array):
     return array.shape, array.strides, array.dtype, device, array.ctypes.data % 16
 
 
+def build(code, *options):
+    """The path of what g++ makes of the code."""
+    digest = hashlib.sha256(repr((code, options, FLAGS)).encode()).hexdigest()
+    product = BUILDS / digest[:32]
+    if not product.exists():
+        BUILDS.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=BUILDS) as folder:
+            command = ["g++", *FLAGS, "-o", f"{folder}/k", "-x", "c++", "-", "-x", "none", *options]
+            subprocess.run(command, input=code, text=True, check=True)
+            os.replace(f"{folder}/k", product)
+    return str(product)
+
+
+@functools.cache
+def machine():
+    """An object file. Its name changes with any file here, and so then do those of the kernels."""
+    files = sorted([*HERE.glob("*.h"), *HERE.glob("*.cpp")])
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    return build(f'// {digest}\n#include "machine.cpp"\n', "-O3", "-c")
+
+
 @functools.cache
 def load(kernel, device):
     code, options = runtime.source(kernel)
-    headers = "".join(header.read_text() for header in HEADERS[: 1 + kernel.needs_wgmma])
-    code = f"{headers}\n{code}\nHOST_ENTRY({kernel.name})\n"
+    headers = "".join(f'#include "{name}"\n' for name in HEADERS[: 1 + kernel.needs_wgmma])
+    code = f"{headers}{code}\nHOST_ENTRY({kernel.name})\n"
     options = [option for option in options if not option.startswith("-arch")]
-    library = (
-        BUILDS / f"{hashlib.sha256(repr((code, options, FLAGS)).encode()).hexdigest()[:32]}.so"
-    )
-    if not library.exists():
-        BUILDS.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=BUILDS) as folder:
-            command = ["g++", *FLAGS, *options, "-x", "c++", "-", "-o", f"{folder}/k.so"]
-            subprocess.run(command + LIBRARIES, input=code, text=True, check=True)
-            os.replace(f"{folder}/k.so", library)
-    entry = ctypes.PyDLL(str(library)).launch  # keeps the GIL: the fibres are global
+    # Most kernels take longer to build than to run, and -Og is the quickest at both together.
+    library = build(code, *options, "-Og", "-shared", machine(), *LIBRARIES)
+    entry = ctypes.PyDLL(library).launch  # keeps the GIL: the fibres are global
     entry.restype = ctypes.c_char_p
 
     def launch(grid, block, args, shared):
