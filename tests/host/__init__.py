@@ -90,7 +90,7 @@ def load(kernel, device):
     headers = "".join(f'#include "{name}"\n' for name in HEADERS[: 1 + kernel.needs_wgmma])
     code = f"{headers}{code}\nHOST_ENTRY({kernel.name})\n"
     options = [option for option in options if not option.startswith("-arch")]
-    # Most kernels take longer to build than to run, and -Og is the quickest at both together.
+    # Most kernels take longer to build than to run, and -Og builds sooner than -O1.
     library = build(code, *options, "-Og", "-shared", machine(), *LIBRARIES)
     entry = ctypes.PyDLL(library).launch  # keeps the GIL: the fibres are global
     entry.restype = ctypes.c_char_p

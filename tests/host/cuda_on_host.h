@@ -98,7 +98,6 @@ template <int BYTES>
 static void store_if(bool present, long long address, const unsigned* from) {
   if (present) host::store(BYTES, address, from);
 }
-inline float half_to_float(unsigned short bits) { return host::bits_as<_Float16>(bits); }
 inline unsigned short float_to_half(float value) {
   return host::bits_as<unsigned short>(_Float16(value));
 }

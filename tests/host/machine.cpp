@@ -182,9 +182,7 @@ void wait_for_copies() {
 
 using host::bits_as;
 void mma_f16(float* d, const unsigned* a, const unsigned* b) {
-  host::mma<2>(d, a, b, [](unsigned word, int i) {
-    return float(bits_as<_Float16, unsigned short>(word >> 16 * i));
-  });
+  host::mma<2>(d, a, b, [](unsigned word, int i) { return half_to_float(word >> 16 * i); });
 }
 void mma_bf16(float* d, const unsigned* a, const unsigned* b) {
   host::mma<2>(d, a, b, [](unsigned word, int i) { return bits_as<float>(word >> 16 * i << 16); });

@@ -63,3 +63,5 @@ static To bits_as(From from) {
   return __builtin_bit_cast(To, from);
 }
 }  // namespace host
+
+inline float half_to_float(unsigned short bits) { return host::bits_as<_Float16>(bits); }
