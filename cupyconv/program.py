@@ -92,13 +92,26 @@ class DeviceProgram:
             out = runtime.empty(*self._allocation)
         arrays: tuple[Any, ...] = (first, second, bias, out, None)
         if self._scratch:
-            given = self._kept.get
-            arrays += tuple(
-                [runtime.scratch(n) if n else given(a) for a, n in enumerate(self._scratch)]
-            )
+            try:
+                arrays += tuple(
+                    [
+                        runtime.scratch(n) if n else self._kept.get(a)
+                        for a, n in enumerate(self._scratch)
+                    ]
+                )
+            except MemoryError as error:
+                raise self._without_scratch(error) from None
         for function, grid, block, pick, record, shared in steps:
             function(grid, block, pick(arrays) + record, shared)
         return out
+
+    def _without_scratch(self, error: MemoryError) -> MemoryError:
+        """The allocator's own error, which callers may catch by its type, with the remedy."""
+        error.args = (
+            f"{self.problem.name}: no room for {sum(self._scratch):,} bytes of scratch. Free some "
+            f"memory; conv and its gradients also take a lower workspace_limit. {error}",
+        )
+        return error
 
     @property
     def workspace(self) -> int:

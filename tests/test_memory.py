@@ -146,6 +146,20 @@ def test_workspace_limit_is_kept(device):
         cc.conv(x, w, algo="gemm", workspace_limit=100)
 
 
+def test_scratch_that_cannot_be_had_loses_nothing(device, monkeypatch):
+    arrays = operands(X, W)
+    x, w, out = map(device.put, arrays)
+    allocate = runtime.scratch
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            runtime, "scratch", lambda size: allocate(1 << 60) if device.real else bytes(1 << 60)
+        )
+        with pytest.raises(MemoryError, match=r"no room for [\d,]+ bytes.*workspace_limit"):
+            cc.conv(x, w, algo="gemm", out=out)
+    np.testing.assert_array_equal(device.get(out), arrays[2])
+    assert_close(device.get(cc.conv(x, w, algo="gemm", out=out)), expected("forward", *arrays))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("x_shape", "w_shape", "groups"),
