@@ -20,6 +20,7 @@ class Card(NamedTuple):
     shared_per_multiprocessor: int  # bytes
     memory: int  # bytes
     has_wgmma: bool = False  # and a compiler that can be made to use it
+    threads_per_multiprocessor: int = 2048
 
 
 class Kernel(NamedTuple):

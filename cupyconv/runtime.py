@@ -136,6 +136,7 @@ def card(device: int) -> Card:
         memory=facts["totalGlobalMem"],
         # CuPy adds its own -arch to ours. Older NVRTCs refuse two, and newer ones take sm_90a.
         has_wgmma=arch == 90 and cupy.cuda.nvrtc.getVersion() >= (12, 9),
+        threads_per_multiprocessor=facts["maxThreadsPerMultiProcessor"],
     )
 
 

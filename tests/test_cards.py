@@ -1,5 +1,6 @@
 """Other cards: their plans give right results, and every kernel compiles for them within limits."""
 
+import math
 import re
 
 import numpy as np
@@ -9,7 +10,7 @@ from cupyconv import runtime
 from cupyconv.candidate import Launch
 
 import host
-from support import BFLOAT16, compare, planned
+from support import BFLOAT16, SEEDS, compare, planned
 
 FORMATS = [("f2", "full"), (BFLOAT16, "full"), ("f4", "full"), ("f4", "tf32"), ("f8", "full")]
 
@@ -26,6 +27,46 @@ def test_plans_of_older_cards_are_right(device, pretend_card, arch, dtype):
         np.dtype(dtype),
         passes=["forward", "grad_weight"],
     )
+
+
+def extreme_call(rng):
+    """A call whose few large sizes or steps may be anywhere: the arguments of `planned`."""
+
+    def size(bits, chance):
+        return int(2 ** rng.uniform(0, bits) if rng.random() < chance else rng.integers(1, 4))
+
+    rank = rng.integers(1, 4)
+    batch, groups, channels, filters = size(22, 0.4), size(18, 0.1), size(18, 0.5), size(18, 0.5)
+    taps, outputs, stride, dilation = (
+        [size(bits / rank, chance) for _ in range(rank)]
+        for bits, chance in ((24, 0.3), (34, 1), (31, 0.05), (31, 0.05))
+    )
+    axes = zip(outputs, stride, taps, dilation, strict=True)
+    x = batch, groups * channels, *[(o - 1) * s + (k - 1) * d + 1 for o, s, k, d in axes]
+    w, y = (groups * filters, channels, *taps), (batch, groups * filters, *outputs)
+    if sum(map(math.prod, (x, w, y))) > 2**33:
+        return extreme_call(rng)
+    calls = ("conv", x, w), ("conv_grad_input", y, w, x), ("conv_grad_weight", x, y, w)
+    return calls[rng.integers(3)], {"stride": stride, "dilation": dilation, "groups": groups}
+
+
+@pytest.mark.parametrize("arch", host.CARDS)
+def test_plans_of_any_size_keep_to_the_limits_of_their_card(arch):
+    rng, card = np.random.default_rng(arch), host.CARDS[arch]
+    for _ in range(3 * SEEDS):
+        args, options = extreme_call(rng)
+        options |= {"algo": rng.choice(["auto", "gemm", "fft"]), "dtype": rng.choice(["f2", "f4"])}
+        try:
+            candidate = planned(*args, card=card, **options)
+        except ValueError:
+            assert options["algo"] != "auto"  # a named engine may decline
+            continue
+        assert candidate.planned_bytes <= card.memory // 4
+        for launch in [step for step in candidate.launches if isinstance(step, Launch)]:
+            resident = dict(launch.kernel.constants).get("BLOCKS_PER_SM", 1)
+            assert 0 < launch.blocks < 2**31
+            assert 0 < launch.threads <= min(1024, card.threads_per_multiprocessor / resident)
+            assert resident * launch.shared_bytes <= card.shared_per_multiprocessor
 
 
 def compile_for(kernel, arch):

@@ -148,7 +148,7 @@ def block(p: Pass, point_bytes: int, registers: int, card: Card) -> Block:
     """The threads that leave the fewest idle, while the card holds as many as registers allow."""
     by_memory = resident(p, point_bytes, card)
     largest = max(radix for _, radix in p.digits)
-    most = 2**16 // (registers * max(largest, 16) // 16)
+    most = min(2**16 // (registers * max(largest, 16) // 16), card.threads_per_multiprocessor)
 
     def busy(threads: int) -> float:
         turns = sum(ceil_div(p.points // radix, threads) * radix for _, radix in p.digits)
