@@ -49,11 +49,23 @@ def scattered(rng, device, array):
     return view(device.put(memory)).transpose(np.argsort(order).tolist())
 
 
+def any_route(rng, request):
+    """An `algo`, with the planner steered to methods that so small a problem would not get."""
+    algo, fixture = pick(rng, ["auto", "gemm", "direct", "fft"]), request.getfixturevalue
+    if algo == "auto":
+        fixture("tuned_device")
+    elif algo == "gemm":
+        fixture("prefer_method")(pick(rng, ["on mma.sync", "on wgmma", "2 float16 on wgmma"]))
+    elif algo == "fft":
+        fixture("fused_passes")(pick(rng, [1, 2]))
+    return algo
+
+
 @pytest.mark.parametrize("seed", range(SEEDS // 2))
-def test_convolutions(device, pretend_card, seed):
+def test_convolutions(request, device, pretend_card, seed):
     rng = np.random.default_rng([1, seed])
     x_shape, w_shape, options = draw(rng)
-    direction, algo = PASSES[seed % 3], pick(rng, ["auto", "gemm", "direct", "fft"])
+    direction, algo = PASSES[seed % 3], any_route(rng, request)
     alike = FLOATS + ["c8"] + INTEGERS * (algo in ("auto", "direct"))
     data, other = pick(rng, MIXED) if rng.random() < 0.2 else [pick(rng, alike)] * 2
     types = data, other, other if direction == "grad_weight" else data
