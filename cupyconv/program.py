@@ -100,18 +100,16 @@ class DeviceProgram:
                     ]
                 )
             except MemoryError as error:
-                raise self._without_scratch(error) from None
+                # The allocator's own error goes on, since callers may catch it by its type.
+                error.args = (
+                    f"{self.problem.name}: no room for {sum(self._scratch):,} bytes of scratch. "
+                    "Free some memory; conv and its gradients also take a lower workspace_limit. "
+                    f"{error}",
+                )
+                raise
         for function, grid, block, pick, record, shared in steps:
             function(grid, block, pick(arrays) + record, shared)
         return out
-
-    def _without_scratch(self, error: MemoryError) -> MemoryError:
-        """The allocator's own error, which callers may catch by its type, with the remedy."""
-        error.args = (
-            f"{self.problem.name}: no room for {sum(self._scratch):,} bytes of scratch. Free some "
-            f"memory; conv and its gradients also take a lower workspace_limit. {error}",
-        )
-        return error
 
     @property
     def workspace(self) -> int:

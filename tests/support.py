@@ -137,6 +137,19 @@ def assert_close_to_terms(results, direction, arrays, algo="auto", **options):
         assert np.linalg.norm(widen(result) - wanted) <= tolerance_of(result.dtype, algo) * size
 
 
+def shapes_for(batch, channels, filters, outputs, taps, stride, dilation, groups=1):
+    """Those of x, w and y, with no padding. The channels and filters are a group's."""
+    axes = zip(outputs, stride, taps, dilation, strict=True)
+    inputs = [(o - 1) * s + (k - 1) * d + 1 for o, s, k, d in axes]
+    x, y = (batch, groups * channels, *inputs), (batch, groups * filters, *outputs)
+    return [tuple(map(int, shape)) for shape in (x, (groups * filters, channels, *taps), y)]
+
+
+def each_pass(x, w, y):
+    """The first arguments of `planned`, for arrays of these shapes."""
+    return ("conv", x, w), ("conv_grad_input", y, w, x), ("conv_grad_weight", x, y, w)
+
+
 def planned(*args, **options):
     return offered(*args, **options)[0]
 

@@ -10,7 +10,7 @@ from cupyconv import runtime
 from cupyconv.candidate import Launch
 
 import host
-from support import BFLOAT16, SEEDS, compare, planned
+from support import BFLOAT16, SEEDS, compare, each_pass, planned, shapes_for
 
 FORMATS = [("f2", "full"), (BFLOAT16, "full"), ("f4", "full"), ("f4", "tf32"), ("f8", "full")]
 
@@ -41,13 +41,11 @@ def extreme_call(rng):
         [size(bits / rank, chance) for _ in range(rank)]
         for bits, chance in ((24, 0.3), (34, 1), (31, 0.05), (31, 0.05))
     )
-    axes = zip(outputs, stride, taps, dilation, strict=True)
-    x = batch, groups * channels, *[(o - 1) * s + (k - 1) * d + 1 for o, s, k, d in axes]
-    w, y = (groups * filters, channels, *taps), (batch, groups * filters, *outputs)
+    x, w, y = shapes_for(batch, channels, filters, outputs, taps, stride, dilation, groups)
     if sum(map(math.prod, (x, w, y))) > 2**33:
         return extreme_call(rng)
-    calls = ("conv", x, w), ("conv_grad_input", y, w, x), ("conv_grad_weight", x, y, w)
-    return calls[rng.integers(3)], {"stride": stride, "dilation": dilation, "groups": groups}
+    args = each_pass(x, w, y)[rng.integers(3)]
+    return args, {"stride": stride, "dilation": dilation, "groups": groups}
 
 
 @pytest.mark.parametrize("arch", host.CARDS)

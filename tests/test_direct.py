@@ -22,9 +22,11 @@ from support import (
     assert_close_where_finite,
     call,
     channels_last_view,
+    each_pass,
     expected,
     operands,
     planned,
+    shapes_for,
     widen,
 )
 
@@ -290,21 +292,13 @@ def test_every_plan_fits_its_card(arch):
         taps = rng.choice([1, 2, 3, 5, 11, 241], rank)
         stride, dilation = rng.choice([1, 1, 1, 1, 2, 3, 300], (2, rank))
         batch, groups, channels, filters = rng.choice([1, 1, 3, 32], 4).tolist()
-        x = (
-            batch,
-            groups * channels,
-            *((outputs - 1) * stride + (taps - 1) * dilation + 1).tolist(),
-        )
-        w, y = (
-            (groups * filters, channels, *taps.tolist()),
-            (batch, groups * filters, *outputs.tolist()),
-        )
+        x, w, y = shapes_for(batch, channels, filters, outputs, taps, stride, dilation, groups)
         if max(map(math.prod, (x, y))) > 2**33:
             continue
         options = {"stride": stride, "dilation": dilation, "groups": groups}
         options["algo"], options["precision"] = "direct", rng.choice(["full", "tf32"])
         options["dtype"] = rng.choice(["f2", "f4", "f8", "c16", "u1"])
-        for args in (("conv", x, w), ("conv_grad_input", y, w, x), ("conv_grad_weight", x, y, w)):
+        for args in each_pass(x, w, y):
             for launch in planned(*args, card=card, **options).launches:
                 assert 0 < launch.blocks < 2**31
                 assert launch.shared_bytes <= card.shared_per_multiprocessor - 1024
@@ -320,7 +314,7 @@ def test_every_plan_fits_its_card(arch):
 )
 def test_auto_takes_these_kernels_for_their_work(x, w, groups):
     y = (x[0], w[0], *x[2:])
-    for args in (("conv", x, w), ("conv_grad_input", y, w, x), ("conv_grad_weight", x, y, w)):
+    for args in each_pass(x, w, y):
         launches = planned(*args, padding="same", groups=groups).launches
         assert any(launch.kernel.name.startswith(METHODS) for launch in launches)
 

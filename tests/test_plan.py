@@ -9,7 +9,7 @@ import cupyconv as cc
 from cupyconv import runtime
 
 import host
-from support import assert_close, channels_last_view, operands, planned
+from support import assert_close, channels_last_view, each_pass, operands, planned, shapes_for
 
 X, W = (2, 16, 8, 12), (32, 16, 3, 3)
 
@@ -103,17 +103,12 @@ def test_gemm_has_a_cut_for_every_shape(arch):
         taps = rng.choice([1, 2, 3, 5, 11, 129], rank)
         stride, dilation = rng.choice([1, 1, 1, 2, 3, 17], (2, rank))
         batch, channels, filters = rng.choice([1, 3, 17, 64, 200], 3).tolist()
-        inputs = (outputs - 1) * stride + (taps - 1) * dilation + 1
-        x, w, y = (
-            (batch, channels, *inputs.tolist()),
-            (filters, channels, *taps.tolist()),
-            (batch, filters, *outputs.tolist()),
-        )
+        x, w, y = shapes_for(batch, channels, filters, outputs, taps, stride, dilation)
         if math.prod(x) > 2**33 or math.prod(y) > 2**33 or math.prod(w) > 2**24:
             continue
         dtype = rng.choice(["f2", "f4", "f8", "c16"])
         options = {"stride": stride, "dilation": dilation, "dtype": dtype, "algo": "gemm"}
-        for args in (("conv", x, w), ("conv_grad_input", y, w, x), ("conv_grad_weight", x, y, w)):
+        for args in each_pass(x, w, y):
             for launch in planned(*args, card=host.CARDS[arch], **options).launches:
                 assert 0 < launch.blocks < 2**31
                 assert launch.kernel.shared_bytes < host.CARDS[arch].shared_per_multiprocessor
