@@ -24,6 +24,8 @@ MOST_PIECES, MOST_PIECES_FOR_AUTO = 4096, 128
 # How much longer than is due a problem may take, for the sake of sharing its transforms' kernels.
 # There are few usual sizes, so those can afford their own.
 SLACK, USUAL_SLACK = 1.3, 1.05
+# The same for stock sizes, and in seconds. Past those, nearly every size of a stream compiles.
+STOCK_SLACK, MOST_LOST = 1.75, 4e-4
 
 
 def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
@@ -93,4 +95,7 @@ class _Fused:
         for like in [like for like in likes if like.seconds <= slack * best.seconds]:
             if (offer := own._search.like(like)) and offer.seconds <= slack * due:
                 return own._candidate(offer)
-        return None
+        if has_usual_sides(c) or not (offer := own._search.from_stock()):
+            return None
+        kept = offer.seconds <= min(STOCK_SLACK * due, due + MOST_LOST)
+        return own._candidate(offer) if kept else None

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cupyconv as cc
-from cupyconv import planner
+from cupyconv import fft, planner
 from cupyconv.raw_kernels import typical
 
 from support import (
@@ -81,9 +81,25 @@ def test_a_choice_does_not_depend_on_earlier_ones(channels, filters, side):
         assert launches(size) == earlier
 
 
-def test_large_images_share_their_transforms():
-    kernels = set()
-    for size in np.random.default_rng(0).integers(1500, 2900, (60, 2)).tolist():
-        launches = planned("conv", (1, 1, *size), (1, 1, 63, 63), padding=31).launches
-        kernels |= {launch.kernel for launch in launches}
-    assert len(kernels) <= 10
+@pytest.mark.parametrize(
+    ("least", "most", "taps", "kernels"),
+    [(1500, 2900, (63, 63), 10), (150, 300, (15, 15, 15), 30)],
+    ids=["images", "volumes"],
+)
+def test_a_stream_shares_its_transforms(least, most, taps, kernels):
+    found = set()
+    for size in np.random.default_rng(0).integers(least, most, (60, len(taps))).tolist():
+        launches = planned("conv", (1, 1, *size), (1, 1, *taps), padding="same").launches
+        found |= {launch.kernel for launch in launches}
+    assert len(found) <= kernels
+
+
+@pytest.mark.parametrize("direction", PASSES)
+@pytest.mark.parametrize("sides", [(35, 41, 37), (9, 70, 45), (77, 135)], ids=str)
+def test_stock_transforms_are_right(monkeypatch, device, fused_passes, refits, sides, direction):
+    fused_passes(2)
+    monkeypatch.setattr(fft, "SLACK", 0)  # so that no tile suits all sizes
+    arrays = operands((1, 1, *sides), (1, 1, *(7, 12, 11)[-len(sides) :]), "f4", padding=3)
+    result = device.get(call(direction, *map(device.put, arrays), algo="fft", padding=3))
+    assert any(refits)
+    assert_close_to_terms([result], direction, arrays, padding=3)

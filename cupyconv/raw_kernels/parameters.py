@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import functools
 import math
+import struct
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cupyconv.candidate import Card, Kernel, Launch
 from cupyconv.lowering import Axis, Correlation, View, sum_type
@@ -87,9 +89,13 @@ def boundary(name: str) -> int:
     return BOUNDARIES.index(name)
 
 
+def words_of(number: NDArray[Any], count: int) -> list[int]:
+    """A field that is no integer, filled out to `count` words."""
+    return list(struct.unpack(f"{count}q", number.tobytes().ljust(8 * count, b"\0")))
+
+
 def edges(c: Correlation) -> list[int]:
-    fill = np.array(c.fill, c.dtype).astype(sum_type(c.dtype)).tobytes().ljust(16, b"\0")
-    return [boundary(c.boundary), *np.frombuffer(fill, np.int64).tolist()]
+    return [boundary(c.boundary), *words_of(np.array(c.fill, c.dtype).astype(sum_type(c.dtype)), 2)]
 
 
 def order(c: Correlation) -> Constants:

@@ -38,20 +38,27 @@ struct Digits {
 #pragma unroll
     for (int a = RANK - 1; a >= 0; --a) cell[a] = position % LENGTHS[a], position /= LENGTHS[a];
   }
-
-  // Spectra are stored with the last digit first, so that the threads that hold it are neighbours.
-  static DEVICE u32 position_of_stored(u32 stored) {
-    constexpr u32 RADIX = radix(count() - 1), BUTTERFLIES = span() / PASSIVE / RADIX;
-    return (stored % BUTTERFLIES * RADIX + stored / BUTTERFLIES) * PASSIVE;
-  }
 };
 
+// Of the other pass, a kernel is told only what `Shape.seen_by` leaves.
 using Outer = Digits<OUTER_DIGITS, LANES>;
 using Inner = Digits<INNER_DIGITS, STRIP>;
 using Own = Either<IS_OUTER, Outer, Inner>;
 
 constexpr int POINTS = Own::span(), LAST = Own::count() - 1;
 constexpr bool FOLDED = !is_complex<Value>;
+
+// The outer pass stores its last digit first, so that the threads that hold it are neighbours.
+struct Chunk {
+  Divisor butterflies;  // of that digit
+  Count radix;
+  Divisor trailing;  // points of the axes after the joint one
+
+  DEVICE u32 joint_position(int stored) const {
+    int butterfly = take(stored, butterflies);
+    return (butterfly * int(radix) + stored) / trailing * LANES;
+  }
+};
 
 // The thread that has butterfly `b` of digit D, and its RADIX points.
 template <int D>
@@ -66,10 +73,10 @@ struct Stage {
   DEVICE explicit Stage(u32 b) : position(D ? b / SPAN * (SPAN * RADIX) + b % SPAN : b) {}
 
   // An inner pass has the outer frequencies from `first_stored` on as its passive digit.
-  DEVICE Kind butterfly(u32 first_stored) const {
+  DEVICE Kind butterfly(const Chunk& chunk, u32 first_stored) const {
     u32 k = Own::template frequency<AXIS, D>(position) * OUTSIDE;
     if constexpr (OUTSIDE > 1)
-      k += Outer::frequency<AXIS>(Outer::position_of_stored(first_stored + position % STRIP));
+      k += Outer::frequency<AXIS>(chunk.joint_position(first_stored + position % STRIP));
     return Kind(k);
   }
 

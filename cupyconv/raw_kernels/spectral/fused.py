@@ -8,12 +8,15 @@ skipped.
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from cupyconv.candidate import NOTHING, Card, Launch
 from cupyconv.lowering import Correlation, View, held
-from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisors
+from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisors, words_of
 from cupyconv.raw_kernels.spectral import passes, product
 from cupyconv.raw_kernels.spectral.passes import Shape
 from cupyconv.raw_kernels.spectral.steps import NOTE, Side, Steps, Track, spectrum_type
@@ -47,10 +50,10 @@ def live(side: Side, shape: Shape) -> list[range]:
     for a, track in enumerate(side.tracks):
         first, end = 0, track.cells
         alone = track.step == 1 and not (track.per_tile or track.per_box or side.extends)
-        if alone and shape.outer.length(a) == 1:
+        if alone and shape.outer.lengths[a] == 1:
             first, end = max(-track.start, 0), min(end, track.size - track.start)
         lanes = shape.outer.passive if a == len(side.tracks) - 1 else 1
-        end = max(ceil_div(min(end, shape.inner.length(a)), lanes), 1)
+        end = max(ceil_div(min(end, shape.inner.lengths[a]), lanes), 1)
         found.append(range(min(first, end - 1), end))
     return found
 
@@ -64,13 +67,13 @@ class FusedSteps(Steps):
             held(array, self.point) for array in range(scratch + 2, scratch + ARRAYS)
         )
         self.two_passes, self.one_term = bool(shape.inner.digits), t.terms == 1
-        self.data_parts, self.filter_parts, self.result_parts = map(
-            self.parts, (self.data, self.filters, self.result)
-        )
+        sides = self.data, self.filters, self.result
+        self._live = {side: live(side, shape) for side in sides}
+        self.data_parts, self.filter_parts, self.result_parts = map(self.parts, sides)
 
     def parts(self, side: Side) -> int:
         """The blocks that the outer pass has for a tile."""
-        return math.prod(map(len, live(side, self.shape)))
+        return math.prod(map(len, self._live[side]))
 
     def scratch(self, rows: int) -> tuple[int, ...]:
         """The bytes of each array, if so many rows are taken at a time."""
@@ -168,40 +171,30 @@ class FusedSteps(Steps):
         c, t, shape = self.c, self.t, self.shape
         own, either = shape.outer if outer else shape.inner, source or sink
         assert either
-        (tiles, columns, terms), ranges = self.tiles_of(sweep, len(rows)), live(either, shape)
+        (tiles, columns, terms), ranges = self.tiles_of(sweep, len(rows)), self._live[either]
         parts = self.parts(either) if outer else shape.points // own.points
         notes, bundles, each = self._notes(source, rows)
         every = t.groups * (t.columns if source is self.filters else t.rows)
         ends = [source or either, sink or either]
         if not outer:
-            ends = [self._strips(end) for end in ends]
+            ends = [self._strips[end] for end in ends]
 
         params = divisors(tiles, columns, terms, parts, *map(len, ranges))
         params += [*[r.start for r in ranges], rows.start, every if each > 1 else bundles.start]
         params += [c.bias.offset, c.bias.group, c.bias.channel]
         params += [end.tracks[0].size * end.tracks[0].stride for end in ends]
-        params += self.geometry + ends[0].params + ends[1].params
+        params += self._shape_params + self.geometry + ends[0].params + ends[1].params
 
-        registers = passes.REGISTERS[self.point.itemsize][bool(sink) + bool(source and sink)]
-        block = passes.block(own, self.point.itemsize, registers, self.card)
-        gap, long_gap, padded = passes.gaps(own, self.point.itemsize)
+        threads, shared, own_constants = passes.compiled(
+            shape, outer, bool(source), bool(sink), self.point.itemsize, self.card
+        )
         reads_array, writes_array = outer and source, outer and sink
         constants: Constants = {
             "RANK": len(c.axes),
             **(self.lattice if outer else dict.fromkeys(self.lattice, 0)),
             "EXTENDED": bool(reads_array and either.extends),
             "CONJUGATES": bool(reads_array and either.conjugate),
-            "IS_OUTER": outer,
-            "FORWARD": bool(source),
-            "BACKWARD": bool(sink),
-            "OUTER_DIGITS": shape.outer.packed,
-            "INNER_DIGITS": shape.inner.packed,
-            "LANES": shape.outer.passive,
-            "STRIP": shape.inner.passive,
-            "GAP": gap,
-            "LONG_GAP": long_gap,
-            "NEIGHBOURS": 1 if outer else math.gcd(parts, NEIGHBOURS),
-            "BLOCKS_PER_SM": block.resident,
+            **own_constants,
         }
         null = held(NOTHING, self.point)
         w = self.filter_spectra if source and sink else null
@@ -217,16 +210,33 @@ class FusedSteps(Steps):
             constants,
             params,
             tiles * parts,
-            threads=block.threads,
-            shared=padded * self.point.itemsize * (len(own.digits) > 1),
+            threads=threads,
+            shared=shared,
             reach=reach // 2,
         )
 
-    def _strips(self, side: Side) -> Side:
-        """The chunks of an array's tiles, as the inner pass sees them."""
-        tracks: list[Track] = []
-        stride = self.shape.outer.points
-        for parts in reversed(live(side, self.shape)):
-            tracks.insert(0, Track(len(parts), parts.stop, stride, -parts.start))
-            stride *= len(parts)
-        return Side(held(NOTHING, self.point), (0, 0, 0, 0), tracks)
+    @functools.cached_property
+    def _shape_params(self) -> list[int]:
+        """From `share` to `chunk` in transform.cu."""
+        shape, (_, radix) = self.shape, self.shape.outer.digits[-1]
+        points = shape.outer.points // shape.outer.passive
+        neighbours = math.gcd(shape.points // shape.inner.points, NEIGHBOURS)
+        return [
+            *words_of(np.array(1 / shape.points, self.value).real, 1),
+            *divisors(neighbours, points // radix),
+            radix,
+            *divisors(points // shape.outer.lengths[shape.joint]),
+        ]
+
+    @functools.cached_property
+    def _strips(self) -> dict[Side, Side]:
+        """The chunks of each array's tiles, as the inner pass sees them."""
+        found = {}
+        for side, ranges in self._live.items():
+            tracks: list[Track] = []
+            stride = self.shape.outer.points
+            for parts in reversed(ranges):
+                tracks.insert(0, Track(len(parts), parts.stop, stride, -parts.start))
+                stride *= len(parts)
+            found[side] = Side(held(NOTHING, self.point), (0, 0, 0, 0), tracks)
+        return found

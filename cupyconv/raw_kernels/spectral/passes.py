@@ -11,12 +11,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from cupyconv.candidate import RESERVED_BYTES, Card
-from cupyconv.raw_kernels.parameters import ceil_div
+from cupyconv.raw_kernels.parameters import Constants, ceil_div
 
 SIZES = sorted({1, 2, *[odd << power for odd in (1, 3, 5, 7, 9) for power in range(1, 24)]})
 RADICES = {
@@ -34,20 +35,23 @@ STRIP_BYTES = (32, 64, 128, 256, 512, 1024, 2048)
 Digit = tuple[int, int]  # axis, radix
 
 
-class Pass(NamedTuple):
+@dataclass(frozen=True)
+class Pass:
     digits: tuple[Digit, ...]
     passive: int  # neighbouring points that a block also takes, for the sake of whole sectors
 
-    @property
+    @functools.cached_property
+    def lengths(self) -> list[int]:
+        """On each of three axes."""
+        return [math.prod([radix for a, radix in self.digits if a == axis]) for axis in range(3)]
+
+    @functools.cached_property
     def points(self) -> int:
-        return self.passive * math.prod([radix for _, radix in self.digits])
+        return self.passive * math.prod(self.lengths)
 
     @property
     def packed(self) -> int:
         return sum((radix + 64 * axis) << 8 * d for d, (axis, radix) in enumerate(self.digits))
-
-    def length(self, axis: int) -> int:
-        return math.prod([radix for a, radix in self.digits if a == axis])
 
 
 class Shape(NamedTuple):
@@ -57,6 +61,27 @@ class Shape(NamedTuple):
     @property
     def points(self) -> int:
         return self.outer.points // self.outer.passive * (self.inner.points // self.inner.passive)
+
+    @property
+    def joint(self) -> int:
+        """The outer pass's first axis, the only one that may have digits in both passes."""
+        return self.outer.digits[0][0]
+
+    @property
+    def apart(self) -> bool:
+        return self.inner.lengths[self.joint] == 1
+
+    def seen_by(self, outer: bool) -> Shape:
+        """What a pass is compiled for. It knows little of the other, so that many shapes share it.
+
+        Of an axis that only the other pass has, it is told at most that there is a digit.
+        """
+        other = self.inner if outer else self.outer
+        hints = tuple([(axis, 2) for axis in range(self.joint) if other.lengths[axis] > 1])
+        known = tuple([digit for digit in other.digits if digit[0] == self.joint])
+        if outer:
+            return Shape(self.outer, Pass(hints + known, 1))
+        return Shape(Pass(((self.joint, 2),) if self.apart else known, other.passive), self.inner)
 
 
 class Block(NamedTuple):
@@ -144,6 +169,30 @@ def resident(p: Pass, point_bytes: int, card: Card) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
+def compiled(
+    shape: Shape, outer: bool, forward: bool, backward: bool, point_bytes: int, card: Card
+) -> tuple[int, int, Constants]:
+    """A pass's threads, its bytes of shared memory, and what transform.cu is told of it."""
+    own, seen = shape.outer if outer else shape.inner, shape.seen_by(outer)
+    registers = REGISTERS[point_bytes][backward + (forward and backward)]
+    threads, resident = block(own, point_bytes, registers, card)
+    gap, long_gap, padded = gaps(own, point_bytes)
+    constants: Constants = {
+        "IS_OUTER": outer,
+        "FORWARD": forward,
+        "BACKWARD": backward,
+        "OUTER_DIGITS": seen.outer.packed,
+        "INNER_DIGITS": seen.inner.packed,
+        "LANES": seen.outer.passive,
+        "STRIP": seen.inner.passive,
+        "GAP": gap,
+        "LONG_GAP": long_gap,
+        "BLOCKS_PER_SM": resident,
+    }
+    return threads, padded * point_bytes * (len(own.digits) > 1), constants
+
+
+@functools.lru_cache(maxsize=1024)
 def block(p: Pass, point_bytes: int, registers: int, card: Card) -> Block:
     """The threads that leave the fewest idle, while the card holds as many as registers allow."""
     by_memory = resident(p, point_bytes, card)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cupyconv.candidate import Card
-from cupyconv.lowering import Correlation, sum_type
+from cupyconv.lowering import Axis, Correlation, sum_type
 from cupyconv.raw_kernels.spectral import cost, passes, product, tiling
 from cupyconv.raw_kernels.spectral.fused import FusedSteps, reaches_every_output
 from cupyconv.raw_kernels.spectral.passes import Shape
 from cupyconv.raw_kernels.spectral.steps import spectrum_type
-from cupyconv.raw_kernels.spectral.tiling import Tiling
+from cupyconv.raw_kernels.spectral.tiling import Cut, Tiling
 
 SHORTLIST, LOOKED_AT = 6, 64  # tilings; some turn out to have no shape
 SHAPES = 3  # of each
@@ -23,6 +26,11 @@ NARROWEST = 64  # bytes of a tile's row, unless that is the array's whole row
 # Every size has its own kernels. One that is no power of two has to save this many seconds, so
 # that small images of all sizes share a few.
 ODD_SIZE = 4e-6
+# The stock sizes, two and three to an octave.
+COARSE, FINE = ([n for n in passes.SIZES if n // (n & -n) <= odd] for odd in (3, 5))
+STOCK_TILE = 4  # times the overlap
+# The outer pass is compiled for two axes of a volume, so the middle one spans only for this gain.
+MIDDLE_GAIN = 1.3
 
 
 class Offer(NamedTuple):
@@ -38,30 +46,51 @@ class Search:
 
     def offers(self, count: int, rounded: bool = False) -> list[Offer]:
         """The best few. With `rounded` they are only for `like`, and suit all similar sizes."""
+        c = self._c
+        options = [tiling.cuts(c, axis, passes.SIZES, rounded=rounded) for axis in c.axes]
+        tilings = (
+            [offer for shape in shapes[:SHAPES] if (offer := self._offer(t, shape))]
+            for t, shapes in self._tilings(options)
+        )
+        found = itertools.chain(*itertools.islice(filter(None, tilings), SHORTLIST))
+        return sorted(found, key=lambda offer: offer.seconds)[:count]
+
+    def from_stock(self) -> Offer | None:
+        """The best on a few sizes that a stream of problems shares."""
+        c = self._c
+        options = [_stock_cuts(c, axis) for axis in c.axes]
+        # Taps that are cut into boxes cost a further pass, which is worth more kernels to avoid.
+        boxed = any(axis.taps > axis.outputs for axis in c.axes)
+        for t, shapes in self._tilings(options, 1 if boxed else MIDDLE_GAIN):
+            # With no joint axis, each pass serves all sizes of the other.
+            apart = (shape for shape in shapes if shape.apart)
+            if shapes and (offer := self._offer(t, next(apart, shapes[0]))):
+                return offer
+        return None
+
+    def _tilings(
+        self, options: list[list[Cut]], middle_gain: float = 1
+    ) -> Iterator[tuple[Tiling, list[Shape]]]:
+        """Those with these cuts, roughly the best first, and their shapes likewise."""
         c, card = self._c, self._card
         point_bytes, real = spectrum_type(c).itemsize, c.dtype.kind != "c"
         most = passes.most_points(card, point_bytes)
-        options = [tiling.cuts(c, axis, passes.SIZES, rounded=rounded) for axis in c.axes]
         narrowest = NARROWEST // sum_type(c.dtype).itemsize
         options[-1] = [
             cut for cut in options[-1] if cut.size >= narrowest or cut.tiles == cut.boxes == 1
         ]
         if not (all(options) and reaches_every_output(c)):
-            return []
+            return
         many = tiling.every_tiling(c, options)
-        rough = (_rough_seconds(c, card, many, most, self._limit) + _reluctance(many)).ravel()
-        found: list[Offer] = []
-        tried = 0
+        rough = _rough_seconds(c, card, many, most, self._limit) + _reluctance(many)
+        if len(options) == 3:
+            rough[:, 1:] *= middle_gain
+        rough = rough.ravel()
         for index in np.argsort(rough)[:LOOKED_AT]:
-            if tried == SHORTLIST or rough[index] == np.inf:
-                break
-            t = tiling.tiling_at(c, options, index)
-            shapes = ranked_shapes(t.sizes, real, point_bytes, most, card)
-            shapes = [shape for shape in shapes if self._allows(t, shape)][:SHAPES]
-            offers = [offer for shape in shapes if (offer := self._offer(t, shape))]
-            found += offers
-            tried += bool(offers)
-        return sorted(found, key=lambda offer: offer.seconds)[:count]
+            if rough[index] < np.inf:
+                t = tiling.tiling_at(c, options, index)
+                shapes = ranked_shapes(t.sizes, real, point_bytes, most, card)
+                yield t, [shape for shape in shapes if self._allows(t, shape)]
 
     def like(self, other: Offer) -> Offer | None:
         """With the transforms of a similar problem."""
@@ -74,7 +103,7 @@ class Search:
 
     def _allows(self, t: Tiling, shape: Shape) -> bool:
         """A real tile's folded axis wraps round negated, so it cannot stand for a periodic one."""
-        folded = t.cuts[shape.outer.digits[0][0]]
+        folded = t.cuts[shape.joint]
         return self._c.dtype.kind == "c" or not (self._c.extends and folded.size < folded.span)
 
     def _offer(self, t: Tiling, shape: Shape) -> Offer | None:
@@ -91,6 +120,20 @@ def ranked_shapes(
 ) -> list[Shape]:
     shapes = passes.shapes(sizes, real, point_bytes, most)
     return sorted(shapes, key=lambda shape: cost.typical_seconds(shape, point_bytes, card))
+
+
+def _stock_cuts(c: Correlation, axis: Axis) -> list[Cut]:
+    """A tile that depends on the filter alone, and then one that spans the axis."""
+    grid = tiling.lattice(axis, c.upsamples)
+    is_middle = len(c.axes) == 3 and axis is c.axes[1]
+    tile = _at_least(COARSE, STOCK_TILE * (min(grid.taps, grid.places) - 1))
+    lone = _at_least(COARSE if is_middle else FINE, tiling.lone_size(axis, grid, not c.extends))
+    sizes = [lone] if lone <= tile else [tile, lone]
+    return [cut for size in sizes for cut in tiling.cuts(c, axis, [size])]
+
+
+def _at_least(sizes: list[int], least: int) -> int:
+    return sizes[min(bisect.bisect_left(sizes, least), len(sizes) - 1)]
 
 
 def _reluctance(t: Tiling) -> Any:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,14 +32,15 @@ class Track(NamedTuple):
     step: int = 1
 
 
-class Side(NamedTuple):
+@dataclass(eq=False)
+class Side:
     view: View
     strides: tuple[int, int, int, int]  # for a sample, a group, a filter and a channel
     tracks: list[Track]
     conjugate: bool = False  # of the values, as they are read into a tile
     extends: bool = False
 
-    @property
+    @functools.cached_property
     def params(self) -> list[int]:
         params = [self.view.offset, *self.strides]
         for t in self.tracks:
@@ -145,7 +148,7 @@ class Steps:
         ]
         params += (
             self.geometry
-            + self.data._replace(tracks=tracks).params
+            + replace(self.data, tracks=tracks).params
             + self.filters.params
             + self.result.params
         )

@@ -129,6 +129,17 @@ def tiling_at(c: Correlation, options: list[list[Cut]], flat_index: Any) -> Tili
     return tiling(c, [some[i] for some, i in zip(options, index, strict=True)])
 
 
+def lone_size(axis: Axis, grid: Lattice, zeros_at_ends: bool) -> int:
+    """The shortest transform that takes the axis in one tile."""
+    span = grid.places + grid.taps - 1
+    # Padding zeros at both ends may share cells, since the transform wraps round.
+    reach = (grid.phases - 1) * grid.x_phase + (grid.tap_phases - 1) * grid.x_tap_phase
+    leading = ceil_div(-grid.x_start - reach, grid.x_step)
+    trailing = span - ceil_div(axis.inputs - grid.x_start, grid.x_step)
+    shared: int = max(min(leading, trailing), 0) * zeros_at_ends
+    return max(span - shared, grid.places, grid.taps)
+
+
 def cuts(
     c: Correlation, axis: Axis, sizes: Sequence[int], whole: bool = True, rounded: bool = False
 ) -> list[Cut]:
@@ -140,12 +151,7 @@ def cuts(
     grid = lattice(axis, c.upsamples)
     places, taps = grid.places, grid.taps
     short, long = sorted((places, taps))
-    # Padding zeros at both ends of a lone tile may share cells, since the transform wraps round.
-    reach = (grid.phases - 1) * grid.x_phase + (grid.tap_phases - 1) * grid.x_tap_phase
-    leading = ceil_div(-grid.x_start - reach, grid.x_step)
-    trailing = places + taps - 1 - ceil_div(axis.inputs - grid.x_start, grid.x_step)
-    shared = max(min(leading, trailing), 0) if whole and not c.extends else 0
-    enough = max(places + taps - 1 - shared, long)
+    enough = lone_size(axis, grid, whole and not c.extends)
 
     rounded &= long >= LEAST_UNUSUAL - 2
     least = max(short, 1 + (axis is c.axes[-1]))

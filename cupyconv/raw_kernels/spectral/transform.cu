@@ -21,13 +21,15 @@ struct Params {
   Divisor parts, live[RANK];      // blocks of a tile; and of an outer pass, those on each axis
   Count first_live[RANK], first_row, first_note;
   i64 bias_offset, bias_group, bias_filter, source_pitch, sink_pitch;
+  Real share;          // one over a tile's points
+  Divisor neighbours;  // blocks of an inner pass that share cache lines
+  Chunk chunk;
   Geometry geometry;
   Side source, sink;
 };
 
 constexpr bool READS_ARRAY = IS_OUTER && FORWARD, WRITES_ARRAY = IS_OUTER && BACKWARD;
 constexpr bool BOTH_WAYS = FORWARD && BACKWARD;
-constexpr Real SHARE = 1.0 / (Outer::span() / LANES) / (Inner::span() / STRIP);
 
 // What a block has to do.
 struct Task {
@@ -45,8 +47,9 @@ struct Task {
     if (IS_OUTER && LANES > 1) {
       tile = number, number = take(tile, p.parts);
     } else {
-      Index neighbour = number % NEIGHBOURS;
-      number /= NEIGHBOURS, tile = take(number, p.tiles), number = number * NEIGHBOURS + neighbour;
+      Index neighbour = IS_OUTER ? 0 : take(number, p.neighbours);
+      tile = take(number, p.tiles);
+      if (!IS_OUTER) number = number * p.neighbours.value + neighbour;
     }
     Index row = tile, term = take(row, p.terms), column = take(row, p.columns);
     Index source_tile = BOTH_WAYS ? row : tile, group = take(row, p.geometry.groups);
@@ -115,7 +118,7 @@ struct Pass {
   DEVICE void write_sink(u32 b, Point (&points)[RADIX], int power, Value bias) const {
     Line<Y> line(y, p.sink, task.sink, task.part, b, 0);
     if constexpr (IS_OUTER) {
-      Real share = SHARE;
+      Real share = p.share;
       if (power) {
 #pragma unroll
         for (int r = 0; r < RADIX; ++r) points[r] = times_power_of_two(points[r] * share, power);
@@ -166,7 +169,7 @@ struct Pass {
         else s.points[r] = AGAIN ? s.in_shared(r) * two_to(-excess) : s.in_shared(r);
       }
 
-      auto butterfly = s.butterfly(task.first_stored);
+      auto butterfly = s.butterfly(p.chunk, task.first_stored);
       if constexpr (FORWARDS) butterfly.forward(s.points);
       if constexpr (FORWARDS && BACKWARDS) {
 #pragma unroll
