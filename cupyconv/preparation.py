@@ -9,7 +9,7 @@ from typing import Any
 
 from cupyconv import runtime
 from cupyconv.candidate import BIAS, FIRST, RESULT, SCRATCH, Candidate
-from cupyconv.program import DeviceProgram, Program
+from cupyconv.program import DeviceProgram, Program, allocate
 
 # A CUDA graph may hold the address of a preparation, so none is dropped. Further ones are not kept.
 MOST_PREPARATIONS = 8
@@ -67,7 +67,8 @@ class Preparations:
         places = tuple([a for a, size in enumerate(once.scratch) if size and rest.scratch[a]])
         key = once.launches, places
         if places and key not in self._kept and len(self._kept) < MOST_PREPARATIONS:
-            arrays = {a: runtime.scratch(once.scratch[a]) for a in places}
+            sizes = tuple([once.scratch[a] for a in places])
+            arrays = dict(zip(places, allocate(program.problem, sizes, {}), strict=True))
             # These launches name no result, so the filter can stand in for one.
             DeviceProgram(program.problem, once, kept=arrays).run(
                 None, self._w, None, self._w, 1, 0

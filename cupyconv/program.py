@@ -92,21 +92,7 @@ class DeviceProgram:
             out = runtime.empty(*self._allocation)
         arrays: tuple[Any, ...] = (first, second, bias, out, None)
         if self._scratch:
-            try:
-                arrays += tuple(
-                    [
-                        runtime.scratch(n) if n else self._kept.get(a)
-                        for a, n in enumerate(self._scratch)
-                    ]
-                )
-            except MemoryError as error:
-                # The allocator's own error goes on, since callers may catch it by its type.
-                error.args = (
-                    f"{self.problem.name}: no room for {sum(self._scratch):,} bytes of scratch. "
-                    "Free some memory; conv and its gradients also take a lower workspace_limit. "
-                    f"{error}",
-                )
-                raise
+            arrays += allocate(self.problem, self._scratch, self._kept)
         for function, grid, block, pick, record, shared in steps:
             function(grid, block, pick(arrays) + record, shared)
         return out
@@ -175,6 +161,20 @@ class DeviceProgram:
 
 
 Program = HostProgram | DeviceProgram
+
+
+def allocate(problem: AnyProblem, sizes: tuple[int, ...], kept: dict[int, Any]) -> tuple[Any, ...]:
+    """Scratch arrays of these bytes. In place of an empty one comes what is `kept`, if anything."""
+    try:
+        return tuple([runtime.scratch(n) if n else kept.get(a) for a, n in enumerate(sizes)])
+    except MemoryError as error:
+        # The allocator's own error goes on, since callers may catch it by its type.
+        error.args = (
+            f"{problem.name}: no room for {sum(sizes):,} bytes of scratch. "
+            "Free some memory; conv and its gradients also take a lower workspace_limit. "
+            f"{error}",
+        )
+        raise
 
 
 def compile_together(candidates: list[Candidate], device: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from cupyconv import runtime
 from cupyconv.candidate import Candidate
-from cupyconv.program import AnyProblem, DeviceProgram, compile_together
+from cupyconv.program import AnyProblem, DeviceProgram, allocate, compile_together
 
 CANDIDATES = 4  # of each method
 HOPELESS = 3  # times the best estimate. Such a one cannot win, and might take very long to lose
@@ -32,7 +32,8 @@ def fastest(
         with runtime.on_device(programs[0].device):
             # The caller's `out` must stay as it is, so the trials write to memory of the same span.
             low, high = problem.result.span
-            arguments = first, second, bias, runtime.scratch(high - low)[-low:], 1, 0
+            (out,) = allocate(problem, (max(high - low, 1),), {})
+            arguments = first, second, bias, out[-low:], 1, 0
             winners.append(
                 min(programs, key=lambda p: runtime.seconds(functools.partial(p.run, *arguments)))
             )

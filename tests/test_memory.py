@@ -146,7 +146,16 @@ def test_workspace_limit_is_kept(device):
         cc.conv(x, w, algo="gemm", workspace_limit=100)
 
 
-def test_scratch_that_cannot_be_had_loses_nothing(device, monkeypatch):
+CALLERS = {
+    "conv": lambda x, w, out: cc.conv(x, w, algo="gemm", out=out),
+    "tune": lambda x, w, out: cc.plan(cc.conv, x, w, algo="gemm", tune=True)(x, w, out=out),
+    "Operator": lambda x, w, out: cc.Operator(w, x.shape, algo="gemm")(x, out=out),
+}
+
+
+@pytest.mark.parametrize("caller", CALLERS.values(), ids=CALLERS)
+def test_scratch_that_cannot_be_had_loses_nothing(device, monkeypatch, caller):
+    cc.clear_caches()
     arrays = operands(X, W)
     x, w, out = map(device.put, arrays)
     allocate = runtime.scratch
@@ -155,9 +164,9 @@ def test_scratch_that_cannot_be_had_loses_nothing(device, monkeypatch):
             runtime, "scratch", lambda size: allocate(1 << 60) if device.real else bytes(1 << 60)
         )
         with pytest.raises(MemoryError, match=r"no room for [\d,]+ bytes.*workspace_limit"):
-            cc.conv(x, w, algo="gemm", out=out)
+            caller(x, w, out)
     np.testing.assert_array_equal(device.get(out), arrays[2])
-    assert_close(device.get(cc.conv(x, w, algo="gemm", out=out)), expected("forward", *arrays))
+    assert_close(device.get(caller(x, w, out)), expected("forward", *arrays))
 
 
 @pytest.mark.gpu

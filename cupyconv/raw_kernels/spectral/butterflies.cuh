@@ -41,7 +41,6 @@ struct Roots {
 };
 
 DEVICE Point operator-(Point a, Point b) { return {a.re - b.re, a.im - b.im}; }
-DEVICE Point conjugate(Point a) { return {a.re, -a.im}; }
 DEVICE Point times_minus_i(Point a) { return {a.im, -a.re}; }
 
 DEVICE constexpr int least_factor(int n, int from = 2) {
@@ -159,7 +158,7 @@ struct Butterfly {
 #pragma unroll
     for (int j = 0; j < N; ++j) {
       v[j] = {v[j].im, v[j].re};
-      if (j > 0 && TWIDDLED) v[j] = v[j] * conjugate(twiddles[j]);
+      if (j > 0 && TWIDDLED) v[j] = v[j] * conjugate_if<true>(twiddles[j]);
     }
   }
 };

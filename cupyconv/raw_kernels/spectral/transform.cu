@@ -174,7 +174,7 @@ struct Pass {
       if constexpr (FORWARDS && BACKWARDS) {
 #pragma unroll
         for (int r = 0; r < S::RADIX; ++r)
-          s.points[r] = s.points[r] * conjugate(load(spectrum(w, r)));
+          s.points[r] = s.points[r] * conjugate_if<true>(load(spectrum(w, r)));
       }
       if constexpr (BACKWARDS) butterfly.backward(s.points);
 
