@@ -18,9 +18,9 @@ from cupyconv.pool_problem import POOLS, PoolProblem, describe_pool
 from cupyconv.problem import Problem, describe
 from cupyconv.program import AnyProblem, DeviceProgram, HostProgram, Program, check_scalars
 from cupyconv.raw_kernels import direct, finish, gemm, pool
-from cupyconv.raw_kernels.typical import typical_of
+from cupyconv.raw_kernels.typical import due_seconds, has_usual_sides, typical_of
 
-NEAR = 1.3  # times the best estimate
+NEAR, TIED = 1.3, 1.08  # times the best estimate
 
 # Each engine offers up to the given number of candidates, or raises UnsupportedError.
 ENGINES: dict[str, Callable[[Correlation, Card, int], list[Candidate]]] = {
@@ -69,7 +69,9 @@ def _convolutions(problem: Problem, card: Card, count: int) -> list[Candidate]:
     engines = problem.settings.recipe.engines
     tries = [engines]
     if count == 1 and (typical := typical_of(correlation)):
-        like, likely = _typical_choice(typical, card, problem.settings)
+        like, likely = _typical_choice(
+            typical, card, problem.settings, has_usual_sides(correlation)
+        )
         if like and (own := like.refit(correlation)) and own.planned_bytes <= limit:
             rivals = _offers(correlation, card, 1, tuple([e for e in engines if e == "cudnn"]))
             return [own, *[rival for rival in rivals if rival.planned_bytes <= limit]]
@@ -94,6 +96,26 @@ def _offers(c: Correlation, card: Card, count: int, engines: tuple[str, ...]) ->
 
 @functools.lru_cache(maxsize=512)
 def _typical_choice(
+    typical: Correlation, card: Card, settings: Settings, usual: bool
+) -> tuple[Candidate | None, tuple[str, ...]]:
+    """The candidate to refit, and the engines to search if that fails.
+
+    Unusual sides come in streams that span several typical problems, whose winners would often
+    differ by a near tie. So these defer to the winner of a coarser one.
+    """
+    best, engines = _winner(typical, card, settings)
+    if best and not usual and (coarse := typical_of(typical, coarse=True)):
+        like, _ = _winner(coarse, card, settings)
+        if like and (own := like.refit(typical)):
+            # Refits are held to its speed, so that has to tie too.
+            due = due_seconds(typical, coarse, like.seconds)
+            if max(own.seconds, due) <= TIED * best.seconds:
+                return like, engines
+    return best, engines
+
+
+@functools.lru_cache(maxsize=512)
+def _winner(
     typical: Correlation, card: Card, settings: Settings
 ) -> tuple[Candidate | None, tuple[str, ...]]:
     """The best candidate, and the engines that come near it.
@@ -241,6 +263,7 @@ def forget() -> None:
     _choose.cache_clear()
     _choose_recast.cache_clear()
     _typical_choice.cache_clear()
+    _winner.cache_clear()
     tuning.forget()
 
 

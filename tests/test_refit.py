@@ -82,14 +82,20 @@ def test_a_choice_does_not_depend_on_earlier_ones(channels, filters, side):
 
 
 @pytest.mark.parametrize(
-    ("least", "most", "taps", "kernels"),
-    [(1500, 2900, (63, 63), 10), (150, 300, (15, 15, 15), 30)],
-    ids=["images", "volumes"],
+    ("least", "most", "taps", "dtype", "kernels"),
+    [
+        (1500, 2900, (63, 63), "f4", 10),
+        (150, 300, (15, 15, 15), "f4", 30),
+        (1000, 3000, (5, 5), BFLOAT16, 16),
+    ],
+    ids=["images on FFT", "volumes on FFT", "rows of each alignment"],
 )
-def test_a_stream_shares_its_transforms(least, most, taps, kernels):
+def test_a_stream_shares_its_kernels(least, most, taps, dtype, kernels):
     found = set()
     for size in np.random.default_rng(0).integers(least, most, (60, len(taps))).tolist():
-        launches = planned("conv", (1, 1, *size), (1, 1, *taps), padding="same").launches
+        launches = planned(
+            "conv", (1, 1, *size), (1, 1, *taps), dtype=dtype, padding="same"
+        ).launches
         found |= {launch.kernel for launch in launches}
     assert len(found) <= kernels
 

@@ -22,13 +22,16 @@ SECTOR = 32  # bytes; no search asks for more alignment
 FIXED_SECONDS = 1e-5  # of a call, whatever its size
 
 
-def typical_of(c: Correlation) -> Correlation | None:
-    """The problem with its large sizes rounded to powers of two; None if it has none."""
-    least = LEAST_ROUNDED if has_usual_sides(c) else LEAST_UNUSUAL
+def typical_of(c: Correlation, coarse: bool = False) -> Correlation | None:
+    """The problem with its large sizes rounded to powers of two; None if it has none.
+
+    If `coarse`, that is to every other power, and as if the sides were unusual.
+    """
+    least = LEAST_ROUNDED if has_usual_sides(c) and not coarse else LEAST_UNUSUAL
     small = c.batch < LEAST_ROUNDED_BATCH and max([a.outputs for a in c.axes]) < least
     if small or c.folds:
         return None
-    inputs, outputs = zip(*[_sides(a, least, a is c.axes[-1]) for a in c.axes], strict=True)
+    inputs, outputs = zip(*[_sides(a, least, a is c.axes[-1], coarse) for a in c.axes], strict=True)
     x, x_strides = _strides(c.x, [(a.inputs, a.x_stride) for a in c.axes], inputs, least)
     y, y_strides = _strides(c.y, [(a.outputs, a.y_stride) for a in c.axes], outputs, least)
     axes = [
@@ -37,7 +40,7 @@ def typical_of(c: Correlation) -> Correlation | None:
             c.axes, inputs, outputs, x_strides, y_strides, strict=True
         )
     ]
-    batch = _rounded(c.batch, LEAST_ROUNDED_BATCH)
+    batch = _rounded(c.batch, LEAST_ROUNDED_BATCH, coarse)
     return replace(c, batch=batch, axes=tuple(axes), x=x, y=y)
 
 
@@ -76,15 +79,15 @@ def on_time(
     return refit
 
 
-def _rounded(size: int, least: int) -> int:
-    return size if size < least else 1 << round(math.log2(size))
+def _rounded(size: int, least: int, coarse: bool) -> int:
+    return size if size < least else 1 << (round(math.log2(size)) | coarse)
 
 
-def _sides(a: Axis, least: int, is_last: bool) -> tuple[int, int]:
+def _sides(a: Axis, least: int, is_last: bool, coarse: bool) -> tuple[int, int]:
     """Inputs and outputs. The last axis stays odd or even, for pairs and for merged phases."""
     if a.outputs < least:
         return a.inputs, a.outputs
-    outputs = _rounded(a.outputs, least) - a.outputs % 2 * is_last
+    outputs = _rounded(a.outputs, least, coarse) - a.outputs % 2 * is_last
     inputs = max((outputs * a.stride + (a.taps - 1) * a.dilation - 2 * a.before) // a.up, 2)
     return inputs - (inputs - a.inputs) % 2 * is_last, outputs
 

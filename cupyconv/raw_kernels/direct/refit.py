@@ -10,11 +10,11 @@ from cupyconv.candidate import Candidate
 from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels.direct.method import Method, Offer
 from cupyconv.raw_kernels.direct.search import Cuts, Many
-from cupyconv.raw_kernels.typical import FIXED_SECONDS, due_seconds
+from cupyconv.raw_kernels.typical import FIXED_SECONDS, due_seconds, has_usual_sides
 
-# How much longer than is due a problem may take, for the sake of sharing a kernel.
-SLACK = 1.28
-NEAR_BEST = 1.12  # or failing that, than a search would give
+# How much longer than is due a problem may take, for the sake of sharing a kernel; and failing
+# that, than a search would give. There are few usual sizes, so those can afford their own.
+SLACKS, USUAL_SLACKS = (1.4, 1.15), (1.28, 1.12)
 MENU, SHORTLIST = 12, 4
 # The columns that `Method.split` reads.
 SPLIT_BY = {
@@ -45,16 +45,17 @@ class Refit:
         if method.traits() != typical.traits():
             return None
         due = due_seconds(c, typical.c, like.seconds)
+        slack, near_best = USUAL_SLACKS if has_usual_sides(c) else SLACKS
         offer = self._from_menu(method)
-        if offer and offer.seconds <= SLACK * due:
+        if offer and offer.seconds <= slack * due:
             return offer.candidate()
         offer = _best(method, like)
         if not offer:
             return None
         # An awkward size may be slow on any kernel.
         kept = (
-            offer.seconds <= SLACK * due
-            or offer.seconds <= NEAR_BEST * (_best(method) or offer).seconds
+            offer.seconds <= slack * due
+            or offer.seconds <= near_best * (_best(method) or offer).seconds
         )
         return offer.candidate() if kept else None
 
