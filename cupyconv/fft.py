@@ -88,14 +88,15 @@ class _Fused:
         return self._search.offers(1, rounded=True)
 
     def _refit(self, best: search.Offer, c: Correlation) -> Candidate | None:
-        likes, slack = ([best], USUAL_SLACK) if has_usual_sides(c) else (self._for_any_size, SLACK)
+        usual = has_usual_sides(c)
+        likes, slack = ([best], USUAL_SLACK) if usual else (self._for_any_size, SLACK)
         own = _Fused(c, self._card, self._scratch)
         due = due_seconds(own._c, self._c, best.seconds)
         # Where the filter is so large that a tile spans the array, none suits many sizes.
         for like in [like for like in likes if like.seconds <= slack * best.seconds]:
             if (offer := own._search.like(like)) and offer.seconds <= slack * due:
                 return own._candidate(offer)
-        if has_usual_sides(c) or not (offer := own._search.from_stock()):
+        if usual or not (offer := own._search.from_stock()):
             return None
         kept = offer.seconds <= min(STOCK_SLACK * due, due + MOST_LOST)
         return own._candidate(offer) if kept else None

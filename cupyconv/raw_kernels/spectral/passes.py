@@ -175,7 +175,7 @@ def compiled(
     """A pass's threads, its bytes of shared memory, and what transform.cu is told of it."""
     own, seen = shape.outer if outer else shape.inner, shape.seen_by(outer)
     registers = REGISTERS[point_bytes][backward + (forward and backward)]
-    threads, resident = block(own, point_bytes, registers, card)
+    threads, blocks = block(own, point_bytes, registers, card)
     gap, long_gap, padded = gaps(own, point_bytes)
     constants: Constants = {
         "IS_OUTER": outer,
@@ -187,7 +187,7 @@ def compiled(
         "STRIP": seen.inner.passive,
         "GAP": gap,
         "LONG_GAP": long_gap,
-        "BLOCKS_PER_SM": resident,
+        "BLOCKS_PER_SM": blocks,
     }
     return threads, padded * point_bytes * (len(own.digits) > 1), constants
 
