@@ -10,7 +10,6 @@ array([12, 23, 34, 40])
 
 from __future__ import annotations
 
-import functools
 import operator
 import warnings
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from cupyconv import options, runtime
 from cupyconv.arrays import Shape
+from cupyconv.caches import cached
 from cupyconv.options import OWN_KERNELS, Order, Recipe
 from cupyconv.planner import Recast
 
@@ -133,7 +133,7 @@ def _output_type(data: np.dtype[Any], weights: np.dtype[Any], output: Any, out: 
     return dtype
 
 
-@functools.lru_cache(maxsize=512, typed=True)
+@cached(512, typed=True)
 def _form(arrays: tuple[Any, ...], *fields: Any) -> tuple[Shape, Recast]:
     """How to transpose the weights, if at all, and the call to make."""
     shape, data, taps, weights, result = arrays

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex, Unpack
 
-from cupyconv import planner, runtime
+from cupyconv import caches
 from cupyconv.comparison import Comparison
 from cupyconv.options import Options, Padding, PerAxis
 from cupyconv.planner import Plan, execute
@@ -199,5 +199,4 @@ def _unpack(
 
 def clear_caches() -> None:
     """Forget every remembered plan and kernel. Existing `Plan` objects keep working."""
-    planner.forget()
-    runtime.forget()
+    caches.clear()

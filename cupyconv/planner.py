@@ -11,6 +11,7 @@ import numpy as np
 
 from cupyconv import cudnn_engine, fft, runtime, tuning
 from cupyconv.arrays import Array, Shape
+from cupyconv.caches import cached
 from cupyconv.candidate import Call, Candidate, Card, UnsupportedError
 from cupyconv.lowering import Correlation, lower
 from cupyconv.options import Settings, freeze
@@ -94,7 +95,7 @@ def _offers(c: Correlation, card: Card, count: int, engines: tuple[str, ...]) ->
     return found
 
 
-@functools.lru_cache(maxsize=512)
+@cached(512)
 def _typical_choice(
     typical: Correlation, card: Card, settings: Settings, usual: bool
 ) -> tuple[Candidate | None, tuple[str, ...]]:
@@ -114,7 +115,7 @@ def _typical_choice(
     return best, engines
 
 
-@functools.lru_cache(maxsize=512)
+@cached(512)
 def _winner(
     typical: Correlation, card: Card, settings: Settings
 ) -> tuple[Candidate | None, tuple[str, ...]]:
@@ -211,7 +212,7 @@ def _program_for(
     return _choose((name, freeze(shape), *call[2:]), **{k: freeze(v) for k, v in options.items()})
 
 
-@functools.lru_cache(maxsize=2048, typed=True)
+@cached(2048, typed=True)
 def _choose(call: tuple[Any, ...], /, **options: Any) -> Program:
     name, shape, blends, *arrays = call
     first, second, bias, out = (fields and Array(*fields) for fields in arrays)
@@ -251,20 +252,12 @@ class Recast:
         return (1, 1, *(self.shape or [1]))
 
 
-@functools.lru_cache(maxsize=512)
+@cached(512)
 def _choose_recast(recast: Recast, *arrays: Any) -> DeviceProgram:
     shapes = recast.x_shape, recast.w_shape, recast.y_shape
     x, w, out = (a and Array(*a).split(shape) for a, shape in zip(arrays, shapes, strict=True))
     program = _choose(("conv", None, False, x, w, None, out), **recast.options)
     return DeviceProgram(program.problem, program.candidate, recast.shape)
-
-
-def forget() -> None:
-    _choose.cache_clear()
-    _choose_recast.cache_clear()
-    _typical_choice.cache_clear()
-    _winner.cache_clear()
-    tuning.forget()
 
 
 class Plan:

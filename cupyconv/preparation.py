@@ -67,8 +67,8 @@ class Preparations:
         places = tuple([a for a, size in enumerate(once.scratch) if size and rest.scratch[a]])
         key = once.launches, places
         if places and key not in self._kept and len(self._kept) < MOST_PREPARATIONS:
-            sizes = tuple([once.scratch[a] for a in places])
-            arrays = dict(zip(places, allocate(program.problem, sizes, {}), strict=True))
+            sizes = [once.scratch[a] for a in places]
+            arrays = dict(zip(places, allocate(program.problem, sizes), strict=True))
             # These launches name no result, so the filter can stand in for one.
             DeviceProgram(program.problem, once, kept=arrays).run(
                 None, self._w, None, self._w, 1, 0

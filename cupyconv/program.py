@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -92,7 +93,10 @@ class DeviceProgram:
             out = runtime.empty(*self._allocation)
         arrays: tuple[Any, ...] = (first, second, bias, out, None)
         if self._scratch:
-            arrays += allocate(self.problem, self._scratch, self._kept)
+            scratch = allocate(self.problem, self._scratch)
+            for number, array in self._kept.items():
+                scratch[number] = array
+            arrays += tuple(scratch)
         for function, grid, block, pick, record, shared in steps:
             function(grid, block, pick(arrays) + record, shared)
         return out
@@ -163,10 +167,10 @@ class DeviceProgram:
 Program = HostProgram | DeviceProgram
 
 
-def allocate(problem: AnyProblem, sizes: tuple[int, ...], kept: dict[int, Any]) -> tuple[Any, ...]:
-    """Scratch arrays of these bytes. In place of an empty one comes what is `kept`, if anything."""
+def allocate(problem: AnyProblem, sizes: Sequence[int]) -> list[Any]:
+    """Scratch arrays of these bytes, and None for each empty one."""
     try:
-        return tuple([runtime.scratch(n) if n else kept.get(a) for a, n in enumerate(sizes)])
+        return [runtime.scratch(size) if size else None for size in sizes]
     except MemoryError as error:
         # The allocator's own error goes on, since callers may catch it by its type.
         error.args = (

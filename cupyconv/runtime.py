@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from cupyconv.caches import cached
 from cupyconv.candidate import Built, Card, Job, Kernel
 
 SOURCES = Path(__file__).parent / "raw_kernels"
@@ -172,7 +173,7 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(1024)
 def load(kernel: Kernel, device: int) -> Callable[..., None]:
     """Compile for `device`, the current one. Call the result with (grid, block, args, shared)."""
     code, options = source(kernel)
@@ -183,7 +184,7 @@ def load(kernel: Kernel, device: int) -> Callable[..., None]:
     return launch
 
 
-@functools.lru_cache(maxsize=256, typed=True)
+@cached(256, typed=True)
 def _build(job: Job, device: int) -> tuple[Built, threading.Lock]:
     return job.build(), threading.Lock()
 
@@ -200,11 +201,6 @@ def call(job: Job, device: int, arrays: tuple[Any, ...]) -> None:
         _captured.add(built)
     with lock:
         built.run([0 if array is None else address(array) for array in arrays])
-
-
-def forget() -> None:
-    load.cache_clear()
-    _build.cache_clear()
 
 
 def to_host(array: Any) -> Any:

@@ -18,6 +18,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from cupyconv import options, runtime
 from cupyconv.arrays import Shape, result_type
+from cupyconv.caches import cached
 from cupyconv.options import OWN_KERNELS, Recipe
 from cupyconv.planner import Plan, Recast
 
@@ -146,7 +147,7 @@ def _run_2d(in1: Any, in2: Any, correlates: bool, mode: str, boundary: str, fill
     return _run(in1, in2, _Request(mode, "direct", "2d", correlates, None, boundary, fill))
 
 
-@functools.lru_cache(maxsize=512)
+@cached(512)
 def _form(
     first: Shape, second: Shape, dtype1: np.dtype[Any], dtype2: np.dtype[Any], request: _Request
 ) -> _Form:

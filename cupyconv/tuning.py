@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cupyconv import runtime
+from cupyconv.caches import cached
 from cupyconv.candidate import Candidate
 from cupyconv.program import AnyProblem, DeviceProgram, allocate, compile_together
 
@@ -32,7 +33,7 @@ def fastest(
         with runtime.on_device(programs[0].device):
             # The caller's `out` must stay as it is, so the trials write to memory of the same span.
             low, high = problem.result.span
-            (out,) = allocate(problem, (max(high - low, 1),), {})
+            (out,) = allocate(problem, [max(high - low, 1)])
             arguments = first, second, bias, out[-low:], 1, 0
             winners.append(
                 min(programs, key=lambda p: runtime.seconds(functools.partial(p.run, *arguments)))
@@ -40,10 +41,6 @@ def fastest(
     return winners[0]  # the same one for all, if several threads have raced
 
 
-@functools.lru_cache(maxsize=2048)
+@cached(2048)
 def _winners(problem: AnyProblem) -> list[DeviceProgram]:
     return []
-
-
-def forget() -> None:
-    _winners.cache_clear()

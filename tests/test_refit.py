@@ -34,7 +34,6 @@ def refits(monkeypatch):
 
         return like._replace(refit=refit), engines
 
-    spying.cache_clear = choose.cache_clear
     monkeypatch.setattr(planner, "_typical_choice", spying)
     monkeypatch.setattr(typical, "scaled", lambda *args: math.inf)
     return found

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import abc
-import functools
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cupyconv.caches import cached
 from cupyconv.candidate import Card
 from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels.direct.banks import Access, skewed
@@ -234,7 +234,7 @@ class Band(Method):
         return f"{how}{sliding}, in {self.format.label}; {self.explain(cut)}"
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(1024)
 def _coordinates(*digits: tuple[int, int, int]) -> Any:
     """Every number with these digits of (dimension, step, count), the first changing fastest."""
     numbers = np.arange(math.prod(count for *_, count in digits))

@@ -6,13 +6,13 @@ new shape is planned in about a millisecond.
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cupyconv.caches import cached
 from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels.gemm.tiling import Box, BoxAxis, Tile, lattices, slide
 from cupyconv.raw_kernels.parameters import ceil_div, power_of_two, rounded_up
@@ -79,7 +79,7 @@ def _unstacked_tiles(
     return found
 
 
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def _boxes(filter_axes: tuple[tuple[int, int, int], ...]) -> list[Box]:
     """Boxes for axes of (taps, stride, dilation).
 
@@ -102,13 +102,13 @@ def _boxes(filter_axes: tuple[tuple[int, int, int], ...]) -> list[Box]:
     return sorted(found)
 
 
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def _box_table(boxes: tuple[Box, ...]) -> Many:
     """As (field, axis, 1, box)."""
     return np.array(boxes, float).transpose(2, 1, 0)[:, :, None, :]
 
 
-@functools.lru_cache(maxsize=64)
+@cached(64)
 def _block_table(blocks: tuple[NamedTuple, ...]) -> Many:
     return np.array(blocks, float).T
 

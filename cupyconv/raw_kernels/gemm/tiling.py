@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import NamedTuple, TypeAlias
 
+from cupyconv.caches import cached
 from cupyconv.lowering import Axis, Correlation
 from cupyconv.raw_kernels import parameters
 from cupyconv.raw_kernels.gemm.operand import Operand
@@ -41,7 +41,7 @@ def lattices(c: Correlation) -> tuple[Lattice, ...]:
     return _lattices(c.axes)
 
 
-@functools.lru_cache(maxsize=8)  # planning one problem asks many times
+@cached(8)  # planning one problem asks many times
 def _lattices(axes: tuple[Axis, ...]) -> tuple[Lattice, ...]:
     def lattice(axis: Axis, outer: bool) -> Lattice:
         phases = axis.up

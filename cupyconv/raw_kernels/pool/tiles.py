@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from cupyconv.caches import cached
 from cupyconv.candidate import Card, Launch
 from cupyconv.raw_kernels.parameters import Constants, ceil_div
 from cupyconv.raw_kernels.pool.passes import Buffer, Offer, Pass, Reduction
@@ -62,7 +62,7 @@ def offers(step: Pass, card: Card) -> list[Offer]:
     return [Offer(float(times[best]), lambda: _launch(step, card, tiles[best].tolist()))]
 
 
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def _choices(
     reduction: Reduction,
     windows: tuple[tuple[int, int, int], ...],

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cupyconv.caches import cached
 from cupyconv.candidate import RESERVED_BYTES, Card
 from cupyconv.raw_kernels.parameters import Constants, ceil_div
 
@@ -168,7 +169,7 @@ def resident(p: Pass, point_bytes: int, card: Card) -> int:
     return min(card.shared_per_multiprocessor // (shared + RESERVED_BYTES + STATIC_BYTES), 16)
 
 
-@functools.lru_cache(maxsize=4096)
+@cached(4096)
 def compiled(
     shape: Shape, outer: bool, forward: bool, backward: bool, point_bytes: int, card: Card
 ) -> tuple[int, int, Constants]:
@@ -192,7 +193,7 @@ def compiled(
     return threads, padded * point_bytes * (len(own.digits) > 1), constants
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(1024)
 def block(p: Pass, point_bytes: int, registers: int, card: Card) -> Block:
     """The threads that leave the fewest idle, while the card holds as many as registers allow."""
     by_memory = resident(p, point_bytes, card)
@@ -207,7 +208,7 @@ def block(p: Pass, point_bytes: int, registers: int, card: Card) -> Block:
     return Block(threads, min(by_memory, most // threads))
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(1024)
 def gaps(p: Pass, point_bytes: int) -> tuple[int, int, int]:
     """The gaps of digits.cuh that give the fewest bank conflicts, and the points with them."""
     banks = BANK_BYTES // point_bytes

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cupyconv.caches import cached
 from cupyconv.candidate import Card
 from cupyconv.lowering import Axis, Correlation, sum_type
 from cupyconv.raw_kernels.spectral import cost, passes, product, tiling
@@ -114,7 +114,7 @@ class Search:
         return Offer(cost.seconds(steps, rows) + _reluctance(t), steps, rows)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(1024)
 def ranked_shapes(
     sizes: tuple[int, ...], real: bool, point_bytes: int, most: int, card: Card
 ) -> list[Shape]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cupyconv.caches import cached
 from cupyconv.candidate import LEAST_L1, RESERVED_BYTES, Card
 from cupyconv.raw_kernels.formats import Format
 from cupyconv.raw_kernels.gemm.correlate import MOST_MERGED
@@ -95,7 +95,7 @@ class Block(NamedTuple):
         return MainLoop(source, constants, [patch_cell], jobs, self.threads, shared)
 
 
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def suitable(
     shapes: tuple[Shape, ...], tiers: tuple[Tier, ...], fmt: Format, card: Card, filters: int
 ) -> tuple[Block, ...]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cupyconv.caches import cached
 from cupyconv.candidate import NOTHING, SCRATCH, Candidate, Card, Launch
 from cupyconv.lowering import Correlation, held
 from cupyconv.raw_kernels import finish
@@ -78,7 +79,7 @@ def _block(
     return sized(fmt, Block(rows, tiles, consumers, teams, 0, 0, at_once, batch, start), others)
 
 
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def _blocks(fmt: Format, filters: int, phases: int) -> tuple[Block, ...]:
     """Blocks with the usual number of sums, with more and with fewer: (tiles, consumers, teams)."""
     sums = 64 if fmt.short_chains else 128  # of a thread

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cupyconv.caches import cached
 from cupyconv.candidate import NOTHING, SCRATCH, Candidate, Card, Launch
 from cupyconv.lowering import Correlation, held
 from cupyconv.raw_kernels import finish
@@ -80,7 +81,7 @@ def _block(
     return sized(fmt, block, max(addresses + LOOP_REGISTERS, 26))
 
 
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def _blocks(card: Card, fmt: Format, filters: int, slide: int) -> tuple[Block, ...]:
     found = []
     for rows in likely_widths(filters, 64 if fmt.short_chains else 128):
