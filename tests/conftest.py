@@ -69,7 +69,9 @@ def pretend_card(device, monkeypatch):
     def pretend(arch=None, **facts):
         real = runtime.card(0)
         card = (host.CARDS[arch] if arch else real)._replace(**facts)
-        if card.arch > real.arch or card.shared_per_multiprocessor > real.shared_per_multiprocessor:
+        # No kernel has instructions that are newer than sm_90's.
+        lacks = min(card.arch, 90) > real.arch or card.has_wgmma > real.has_wgmma
+        if lacks or card.shared_per_multiprocessor > real.shared_per_multiprocessor:
             pytest.skip(f"{real.name} cannot run the plans of {card.name}")
         monkeypatch.setattr(runtime, "card", lambda device: card)
         cc.clear_caches()

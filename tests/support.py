@@ -121,6 +121,17 @@ def draw(rng):
     return (rng.integers(1, 4), groups * channels, *n), (groups * filters, channels, *k), options
 
 
+def draw_pooling(rng, most=(40, 14, 8)):
+    """The shape of x, the window, and options."""
+    rank = int(rng.integers(1, 4))
+    window, stride = rng.integers(1, 6 if rank < 3 else 4, rank), rng.integers(1, 4, rank)
+    padding, ceil_mode = rng.integers(0, window), rng.random() < 0.5
+    least = 1 if ceil_mode else np.maximum(window - 2 * padding, 1)
+    sizes = least + rng.integers(0, most[rank - 1], rank)
+    options = {"stride": stride, "padding": padding, "ceil_mode": ceil_mode}
+    return (rng.integers(1, 3), rng.choice([1, 3, 8]), *sizes), window, options
+
+
 def assert_close_where_finite(result, wanted):
     """NaN and infinity have to match exactly."""
     finite = np.isfinite(wanted)
@@ -128,13 +139,19 @@ def assert_close_where_finite(result, wanted):
     assert_close(np.where(finite, result, 0), np.where(finite, wanted, 0))
 
 
-def assert_close_to_terms(results, direction, arrays, algo="auto", **options):
-    """Tiny results may cancel by chance, so the error is also allowed to scale with the terms."""
-    wanted = expected(direction, *arrays, **options)
-    terms = expected(direction, *[np.abs(widen(a)) ** 2 for a in arrays], **options)
-    size = max(np.linalg.norm(wanted), np.sqrt(terms.sum()))
+def assert_close_to_terms(results, direction, arrays, algo="auto", alpha=1, added=0, **options):
+    """Each result is `alpha` times the sum, plus `added`, and finite exactly where that is.
+
+    Tiny results may cancel by chance, so the error is also allowed to scale with the terms.
+    """
+    wanted = alpha * expected(direction, *arrays, **options) + added
+    terms = expected(direction, *[np.abs(widen(a) * 1.0) ** 2 for a in arrays], **options)
+    finite = np.isfinite(wanted)
+    size = max(np.linalg.norm(wanted[finite]), alpha * np.sqrt(abs(terms[finite].sum())))
     for result in results:
-        assert np.linalg.norm(widen(result) - wanted) <= tolerance_of(result.dtype, algo) * size
+        np.testing.assert_array_equal(np.isfinite(result), finite)
+        error = np.linalg.norm(widen(result)[finite] - wanted[finite])
+        assert error <= tolerance_of(result.dtype, algo) * size
 
 
 def shapes_for(batch, channels, filters, outputs, taps, stride, dilation, groups=1):

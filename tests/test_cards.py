@@ -93,8 +93,11 @@ def compile_for(kernel, arch):
     return sum(map(int, re.findall(rb"(\d+) bytes smem", log)))
 
 
-@pytest.mark.parametrize(("dtype", "precision"), FORMATS)
-@pytest.mark.parametrize("arch", host.CARDS)
+@pytest.mark.parametrize(
+    ("arch", "dtype", "precision"),
+    # sm_86 and sm_89 have the same limits, and take the same code.
+    [(arch, *form) for arch in host.CARDS for form in (FORMATS[2:3] if arch == 89 else FORMATS)],
+)
 def test_kernels_compile_and_fit(arch, dtype, precision):
     card = host.CARDS[arch]
     x, w, y = (2, 32, 40, 40, 40), (64, 32, 3, 3, 3), (2, 64, 20, 20, 20)

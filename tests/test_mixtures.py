@@ -6,18 +6,23 @@ import scipy.ndimage
 import scipy.signal
 
 import cupyconv as cc
+from cupyconv.options import POOL_MODES
 
+import host
 from support import (
     BFLOAT16,
     PASSES,
     SEEDS,
+    assert_close,
+    assert_close_to_terms,
+    assert_close_where_finite,
     assert_like_scipy,
     call,
     draw,
+    draw_pooling,
     expected,
     operands,
     random,
-    tolerance_of,
     widen,
 )
 
@@ -50,51 +55,94 @@ def scattered(rng, device, array):
 
 
 def any_route(rng, request):
-    """An `algo`, with the planner steered to methods that so small a problem would not get."""
-    algo, fixture = pick(rng, ["auto", "gemm", "direct", "fft"]), request.getfixturevalue
+    """An `algo`, on any card, and steered to methods that so small a problem would not get."""
+    algo, fixture = (
+        pick(rng, ["auto", "gemm", "direct", "fft"] * 2 + ["cudnn"]),
+        request.getfixturevalue,
+    )
     if algo == "auto":
         fixture("tuned_device")
     elif algo == "gemm":
         fixture("prefer_method")(pick(rng, ["on mma.sync", "on wgmma", "2 float16 on wgmma"]))
     elif algo == "fft":
         fixture("fused_passes")(pick(rng, [1, 2]))
+    elif algo == "cudnn":
+        fixture("any_cudnn")
+    arch = pick(rng, [None] * 6 + list(host.CARDS))
+    fixture("pretend_card")(arch, multiprocessors=pick(rng, [1, 4, 132]))
     return algo
 
 
+def any_operands(rng, algo, direction, shapes):
+    """Of any types that `algo` takes, at any magnitude, and with NaN or infinity in the data."""
+    alike = FLOATS + ["c8"] * (algo != "cudnn") + INTEGERS * (algo in ("auto", "direct"))
+    mixed = MIXED[:4] if algo == "cudnn" else MIXED
+    data, other = pick(rng, mixed) if rng.random() < 0.2 else [pick(rng, alike)] * 2
+    types = data, other, other if direction == "grad_weight" else data
+    x, w, dy = [random(rng, shape, dtype) for shape, dtype in zip(shapes, types, strict=True)]
+    if data == other != "f2" and x.dtype.kind not in "iu":
+        scale = x.dtype.type(pick(rng, [1, 1, 1e-30, 1e30]))
+        x, dy = x * scale, dy if direction == "grad_weight" else dy * scale
+    if x.dtype.kind not in "iuc" and direction != "grad_weight" and algo != "cudnn":
+        for array in (x, dy) * (rng.random() < 0.3):
+            array.flat[rng.integers(array.size)] = pick(rng, [np.nan, np.inf, -np.inf])
+    return x, w, dy
+
+
 @pytest.mark.parametrize("seed", range(SEEDS // 2))
-def test_convolutions(request, device, pretend_card, seed):
+def test_convolutions(request, device, seed):
     rng = np.random.default_rng([1, seed])
     x_shape, w_shape, options = draw(rng)
     direction, algo = PASSES[seed % 3], any_route(rng, request)
-    alike = FLOATS + ["c8"] + INTEGERS * (algo in ("auto", "direct"))
-    data, other = pick(rng, MIXED) if rng.random() < 0.2 else [pick(rng, alike)] * 2
-    types = data, other, other if direction == "grad_weight" else data
     shapes = [array.shape for array in operands(x_shape, w_shape, **options)]
-    arrays = [random(rng, shape, dtype) for shape, dtype in zip(shapes, types, strict=True)]
-    dtype = np.result_type(data, other)
-    exact = dtype.kind in "iu"
-    if not exact and arrays[0].dtype.kind == "f" and direction != "grad_weight":
-        for array in arrays[::2] * (rng.random() < 0.3):
-            array.flat[rng.integers(array.size)] = pick(rng, [np.nan, np.inf, -np.inf])
+    x, w, _ = arrays = any_operands(rng, algo, direction, shapes)
+    dtype, shape = np.result_type(x, w), shapes[2 if direction == "forward" else seed % 3 - 1]
+    old, alpha, beta = random(rng, shape, dtype), *pick(rng, [(1, 0), (1, 0), (2, 3)])
+    given = {"algo": algo, "alpha": alpha, "beta": beta}
+    given["out"] = scattered(rng, device, old) if beta or rng.random() < 0.5 else None
+    added = beta * widen(old)
+    if direction == "forward" and rng.random() < 0.3:
+        bias = random(rng, len(w), dtype)
+        given["bias"] = scattered(rng, device, bias)
+        added += alpha * widen(bias).reshape(-1, *[1] * (x.ndim - 2))
 
-    wanted = expected(direction, *arrays, **options)
-    old, alpha, beta = random(rng, wanted.shape, dtype), *pick(rng, [(1, 0), (1, 0), (2, 3)])
-    out = scattered(rng, device, old) if beta or rng.random() < 0.5 else None
-    pretend_card(multiprocessors=pick(rng, [1, 4, 132]))
     placed = [scattered(rng, device, array) for array in arrays]
-    result = call(direction, *placed, algo=algo, out=out, alpha=alpha, beta=beta, **options)
-    result = device.get(result)
+    if direction != "grad_weight" and "bias" not in given and rng.random() < 0.3:
+        operator = cc.Operator(placed[1], x.shape, algo=given.pop("algo"), **options)
+        result = (
+            operator(placed[0], **given)
+            if direction == "forward"
+            else operator.adjoint(placed[2], **given)
+        )
+    else:
+        result = call(direction, *placed, **given, **options)
 
+    result = device.get(result)
     assert result.dtype == dtype
-    if exact:
-        np.testing.assert_array_equal(result, alpha * wanted + beta * old)
-        return
-    finite = np.isfinite(wanted)
-    np.testing.assert_array_equal(np.isfinite(result), finite)
-    terms = expected(direction, *[np.abs(widen(a) * 1.0) ** 2 for a in arrays], **options)[finite]
-    wanted = alpha * wanted[finite] + beta * widen(old)[finite]
-    size = max(np.linalg.norm(wanted), alpha * np.sqrt(abs(terms.sum())))
-    assert np.linalg.norm(widen(result)[finite] - wanted) <= tolerance_of(dtype, algo) * size
+    if dtype.kind in "iu":
+        assert_close(result, alpha * expected(direction, *arrays, **options) + added)
+    else:
+        assert_close_to_terms([result], direction, arrays, algo, alpha, added, **options)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 6))
+def test_pooling(device, pretend_card, seed):
+    rng = np.random.default_rng([3, seed])
+    shape, window, options = draw_pooling(rng)
+    options["mode"] = pick(rng, ["max", *POOL_MODES])
+    dtype = pick(rng, FLOATS + INTEGERS * (options["mode"] == "max"))
+    x = rng.integers(1, 12, shape).astype(dtype)  # no sum cancels, and maxima tie
+    if dtype in FLOATS and rng.random() < 0.3:
+        x.flat[rng.integers(x.size)] = pick(rng, [np.nan, np.inf])
+    y = cc.pool(widen(x), window, **options)
+    dy = rng.integers(1, 12, y.shape).astype(dtype)
+    pretend_card(pick(rng, [None, *host.CARDS]))
+    for function, arrays in ((cc.pool, [x]), (cc.pool_grad, [x, dy])):
+        wanted = function(*map(widen, arrays), window, **options)
+        out = scattered(rng, device, np.ones_like(wanted, dtype)) if rng.random() < 0.5 else None
+        placed = [scattered(rng, device, array) for array in arrays]
+        result = device.get(function(*placed, window, out=out, **options))
+        assert_close_where_finite(result, wanted)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS // 3))

@@ -10,7 +10,16 @@ import cupyconv as cc
 from cupyconv.options import POOL_MODES
 from cupyconv.raw_kernels import parameters
 
-from support import BFLOAT16, SEEDS, assert_close, channels_last_view, planned, random, widen
+from support import (
+    BFLOAT16,
+    SEEDS,
+    assert_close,
+    channels_last_view,
+    draw_pooling,
+    planned,
+    random,
+    widen,
+)
 
 
 @pytest.fixture(params=["direct", "cudnn"])
@@ -38,16 +47,6 @@ def by_loops(x, dy, window, stride, padding, mode):
     return y, dx
 
 
-def draw(rng, most=(40, 14, 8)):
-    rank = int(rng.integers(1, 4))
-    window, stride = rng.integers(1, 6 if rank < 3 else 4, rank), rng.integers(1, 4, rank)
-    padding, ceil_mode = rng.integers(0, window), rng.random() < 0.5
-    least = 1 if ceil_mode else np.maximum(window - 2 * padding, 1)
-    sizes = least + rng.integers(0, most[rank - 1], rank)
-    options = {"stride": stride, "padding": padding, "ceil_mode": ceil_mode}
-    return (rng.integers(1, 3), rng.choice([1, 3, 8]), *sizes), window, options
-
-
 def compare(device, algo, x, window, put=None, **options):
     """Both passes against the reference. Small integers make ties, and their maxima are exact."""
     wanted = cc.pool(widen(x) if x.dtype != bool else x, window, **options)
@@ -70,7 +69,7 @@ def data(shape, dtype="f4", seed=0):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_reference_against_loops(seed):
-    shape, window, options = draw(np.random.default_rng(seed), most=(12, 6, 4))
+    shape, window, options = draw_pooling(np.random.default_rng(seed), most=(12, 6, 4))
     x, mode = data(shape, "f8", seed) - 20, POOL_MODES[seed % 4]
     y = cc.pool(x, window, mode=mode, **options)
     dy = random(np.random.default_rng(seed), y.shape, "f8")
@@ -109,7 +108,7 @@ def test_sizes(n, k, s, p, floor, ceil):
 @pytest.mark.parametrize("seed", range(SEEDS // 2))
 def test_random_geometry(device, engine, seed):
     rng = np.random.default_rng(seed)
-    shape, window, options = draw(rng)
+    shape, window, options = draw_pooling(rng)
     if seed % 3 == 0:  # rows that allow vector accesses
         shape = (*shape[:-1], 8 * math.ceil(shape[-1] / 8))
     x = data(shape, [BFLOAT16, "f2", "f4", "f4", "f8"][rng.integers(5)], seed)

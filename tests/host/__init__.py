@@ -34,6 +34,7 @@ GUARD = 4096  # bytes around each array, all ones: NaN if read, and checked afte
 CARDS = {
     75: Card("T4", 75, 40, 64 << 10, 16 << 30, threads_per_multiprocessor=1024),
     80: Card("A100", 80, 108, 164 << 10, 40 << 30),
+    86: Card("RTX 3090", 86, 82, 100 << 10, 24 << 30, threads_per_multiprocessor=1536),
     89: Card("RTX 4090", 89, 128, 100 << 10, 24 << 30, threads_per_multiprocessor=1536),
     90: Card("H100", 90, 132, 228 << 10, 80 << 30, has_wgmma=True),
     120: Card("RTX 5090", 120, 170, 100 << 10, 32 << 30, threads_per_multiprocessor=1536),
