@@ -1,6 +1,7 @@
 """A good CuPy citizen: streams, threads, graphs, the allocator, and DLPack."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import cupyconv as cc
 from cupyconv import runtime
 
-from support import PASSES, assert_close, call, expected, operands, tolerance_of
+from support import PASSES, assert_close, call, expected, operands, random, tolerance_of
 
 pytestmark = pytest.mark.gpu
 X, W = (4, 32, 20, 24), (32, 32, 3, 3)
@@ -39,11 +40,54 @@ def test_a_graph_replays_without_touching_later_arrays(device, algo, direction):
         assert all((array == 1).all() for array in bystanders)
 
 
+def every_kind_of_call(device, seed):
+    """Each takes `out`. Beside the engines' own tests, these reach the other kernels."""
+
+    def put(*shapes, dtype="f4"):
+        rng = np.random.default_rng(seed)
+        return [device.put(random(rng, shape, dtype)) for shape in shapes]
+
+    image, filters = put((2, 3, 90, 100), (8, 3, 5, 5), dtype="f2")
+    x, w, dy = put(X, W, (4, 32, 10, 12))
+    plane, taps = put((200, 300), (5, 4))
+    calls = [
+        partial(cc.conv, image, filters, padding=2, boundary="reflect"),
+        partial(cc.conv_grad_input, dy, w, X, stride=2, padding=1, boundary="edge"),
+        partial(cc.pool, x, (20, 24), mode="sum"),
+        lambda out=None: cc.ndimage.convolve(plane, taps, out),
+    ]
+    for algo in ["direct"] + ["cudnn"] * cc.dnn.available():
+        options = {"stride": 2, "padding": 1, "algo": algo}
+        calls += [partial(cc.pool, x, 3, **options), partial(cc.pool_grad, x, dy, 3, **options)]
+    return calls
+
+
+def test_a_graph_outlives_the_caches(device, algo):
+    cp = runtime.cupy
+    with cp.cuda.Stream(non_blocking=True) as stream:
+        x, w, _ = map(device.put, operands(X, W))
+        calls = [partial(cc.conv, x, w, algo=algo), *every_kind_of_call(device, 0)]
+        outs = [work() for work in calls]
+        serial = [out.get().tobytes() for out in outs]
+        stream.begin_capture()
+        for work, out in zip(calls, outs, strict=True):
+            work(out=out)
+        graph = stream.end_capture()
+        cc.clear_caches()
+        for batch in range(1, 4):  # whatever was freed is used again
+            cc.conv(x[:batch], w, algo=algo)
+        for out in outs:
+            out.fill(np.nan)
+        graph.launch()
+        assert [out.get().tobytes() for out in outs] == serial
+
+
 def test_threads_on_their_own_streams_give_the_serial_bits(device, algo):
     def work(seed):
         with runtime.cupy.cuda.Stream(non_blocking=True):
             arrays = [device.put(array) for array in operands(X, W, seed=seed)]
             results = [call(direction, *arrays, algo=algo) for direction in PASSES * 5]
+            results += [work() for work in every_kind_of_call(device, seed)]
             return [result.get().tobytes() for result in results]
 
     cc.clear_caches()
@@ -52,13 +96,14 @@ def test_threads_on_their_own_streams_give_the_serial_bits(device, algo):
     assert together == [work(seed) for seed in range(8)]
 
 
-def test_memory_comes_from_the_current_allocator_and_goes_back(device):
+def test_memory_comes_from_the_current_allocator_and_goes_back(device, algo):
     cp = runtime.cupy
     x, w, _ = map(device.put, operands(X, W))
     pool = cp.cuda.MemoryPool()
     with cp.cuda.using_allocator(pool.malloc):
-        y = cc.conv(x, w, algo="gemm")
-    assert pool.total_bytes() > pool.used_bytes() >= y.nbytes
+        y = cc.conv(x, w, algo=algo)
+    assert pool.used_bytes() >= y.nbytes
+    assert pool.total_bytes() >= y.nbytes + cc.plan(cc.conv, x, w, algo=algo).workspace
     del y
     assert pool.used_bytes() == 0
 

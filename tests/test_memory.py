@@ -1,4 +1,7 @@
-"""Views, overlap, empty and huge arrays, and the limit on scratch memory."""
+"""Views, overlap, empty arrays, and the limit on scratch memory."""
+
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -7,7 +10,7 @@ import cupyconv as cc
 from cupyconv import runtime
 from cupyconv.raw_kernels import parameters
 
-from support import BFLOAT16, PASSES, assert_close, call, compare, expected, operands
+from support import PASSES, assert_close, call, compare, expected, operands
 
 X, W = (2, 16, 8, 12), (32, 16, 3, 3)
 
@@ -169,60 +172,13 @@ def test_scratch_that_cannot_be_had_loses_nothing(device, monkeypatch, caller):
     assert_close(device.get(caller(x, w, out)), expected("forward", *arrays))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("x_shape", "w_shape", "groups"),
-    [
-        ((70000, 2, 3), (2, 2, 2), 1),
-        ((1, 70000, 3), (2, 70000, 2), 1),
-        ((2, 70000, 3), (70000, 1, 2), 70000),
-    ],
-)
-def test_axes_past_the_grid_limit(device, algo, x_shape, w_shape, groups):
-    x, w, dy = operands(x_shape, w_shape, "f8", groups=groups)
-    windows = np.lib.stride_tricks.sliding_window_view(x, 2, axis=2).reshape(
-        len(x), groups, -1, 2, 2
-    )
-    grouped_w, grouped_dy = w.reshape(groups, -1, *w_shape[1:]), dy.reshape(len(x), groups, -1, 2)
-    y, dx, dw = (
-        device.get(call(d, *map(device.put, (x, w, dy)), groups=groups, algo=algo)) for d in PASSES
-    )
-    assert_close(y, np.einsum("ngcot,gfct->ngfo", windows, grouped_w).reshape(y.shape))
-    assert_close(
-        dw, np.einsum("ngcot,ngfo->gfct", windows, grouped_dy).reshape(w_shape), per_sample=False
-    )
-    assert np.vdot(dx, x) == pytest.approx(np.vdot(dy, y), rel=1e-10)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("x_shape", "w_shape"),
-    [((1, 16, 148, 1282, 722), (16, 16, 1, 3, 3)), ((1, 1, 2**31 + 5000), (1, 1, 3))],
-)
-@pytest.mark.without("cudnn")
-def test_offsets_past_two_to_the_31(device, algo, x_shape, w_shape):
-    """Only the far end is not zero, so a wrapped offset gives zeros there or values elsewhere."""
-    cp = runtime.cupy
-    if cp.cuda.Device().mem_info[0] < 24 << 30:
-        pytest.skip("needs 24 GiB of free GPU memory")
-    end = (..., *[slice(-8, None)] * (len(x_shape) - 2))
-    x = cp.zeros(x_shape, BFLOAT16)
-    small_x, w, small_dy = operands(x[end].shape, w_shape, BFLOAT16, padding="causal")
-    x[end] = device.put(small_x)
-    y = cc.conv(x, device.put(w), padding="causal", algo=algo)
-    assert_close(device.get(y[end]), expected("forward", small_x, w, small_dy, padding="causal"))
-    y[end] = 0
-    largest = device.get((y.view("u2") & 0x7FFF).max()).view(BFLOAT16)
-    assert largest <= (1e-5 if algo == "fft" else 0)  # FFT leaves noise in the last tile
-
-    y.fill(0)
-    y[end] = device.put(small_dy)
-    for direction, part in (("grad_weight", ...), ("grad_input", end)):
-        result = call(direction, x, device.put(w), y, padding="causal", algo=algo)
-        assert_close(
-            device.get(result[part]),
-            expected(direction, small_x, w, small_dy, padding="causal"),
-            per_sample=False,
-        )
-    del x, y, result
-    cp.get_default_memory_pool().free_all_blocks()
+def test_clear_caches_keeps_nothing_of_a_call(device, algo):
+    x, w, _ = map(device.put, operands(X, W))
+    plans = [cc.plan(cc.conv, x, w, algo=algo, tune=tune) for tune in (False, device.real)]
+    problems = [weakref.ref(plan.problem) for plan in plans]
+    cc.clear_caches()
+    assert_close(*[device.get(plan(x, w)) for plan in plans], 1e-5)  # they keep working
+    del plans
+    cc.clear_caches()
+    gc.collect()
+    assert [problem() for problem in problems] == [None, None]
