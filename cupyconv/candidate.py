@@ -80,6 +80,7 @@ class Candidate(NamedTuple):
     reserve: int = 0  # bytes set aside for a library's work area, whose size shows once it is built
     # The same way for a problem like this one, or None if it suits that badly; see typical.py.
     refit: Callable[[Any], Candidate | None] = _never
+    overdue: bool = False  # a refit that is so slow that a search may well beat it
 
     @property
     def planned_bytes(self) -> int:

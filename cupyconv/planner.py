@@ -21,7 +21,7 @@ from cupyconv.program import AnyProblem, DeviceProgram, HostProgram, Program, ch
 from cupyconv.raw_kernels import direct, finish, gemm, pool
 from cupyconv.raw_kernels.typical import due_seconds, has_usual_sides, typical_of
 
-NEAR, TIED = 1.3, 1.08  # times the best estimate
+NEAR, CLEARLY, TIED = 1.3, 1.17, 1.08  # times the best estimate
 
 # Each engine offers up to the given number of candidates, or raises UnsupportedError.
 ENGINES: dict[str, Callable[[Correlation, Card, int], list[Candidate]]] = {
@@ -68,20 +68,27 @@ def _convolutions(problem: Problem, card: Card, count: int) -> list[Candidate]:
     if correlation.folds and finish.bytes_per_split(correlation) > limit:
         raise too_much(finish.bytes_per_split(correlation))
     engines = problem.settings.recipe.engines
-    tries = [engines]
+    tries, overdue = [engines], None
     if count == 1 and (typical := typical_of(correlation)):
         like, likely = _typical_choice(
             typical, card, problem.settings, has_usual_sides(correlation)
         )
         if like and (own := like.refit(correlation)) and own.planned_bytes <= limit:
-            rivals = _offers(correlation, card, 1, tuple([e for e in engines if e == "cudnn"]))
-            return [own, *[rival for rival in rivals if rival.planned_bytes <= limit]]
+            if not own.overdue:
+                rivals = _offers(correlation, card, 1, tuple([e for e in engines if e == "cudnn"]))
+                return [own, *[rival for rival in rivals if rival.planned_bytes <= limit]]
+            overdue = own
         tries.insert(0, likely)
     for some in dict.fromkeys(tries):
         found = _offers(correlation, card, count, some)
         if fitting := [candidate for candidate in found if candidate.planned_bytes <= limit]:
-            return fitting
+            return _beside(overdue, fitting) if overdue else fitting
     raise too_much(min(candidate.planned_bytes for candidate in found))
+
+
+def _beside(refit: Candidate, found: list[Candidate]) -> list[Candidate]:
+    """An awkward size may be slow on any kernel, so new ones have to beat the refit clearly."""
+    return [refit] + [c for c in found if c.algo == "cudnn" or CLEARLY * c.seconds < refit.seconds]
 
 
 def _offers(c: Correlation, card: Card, count: int, engines: tuple[str, ...]) -> list[Candidate]:

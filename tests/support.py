@@ -171,7 +171,7 @@ def planned(*args, **options):
     return offered(*args, **options)[0]
 
 
-def offered(name, first, second, shape=None, card=host.CARDS[90], dtype="f4", **options):
+def offered(name, first, second, shape=None, card=host.CARDS[90], dtype="f4", count=1, **options):
     """The candidates, the chosen one first, for contiguous arrays that are never allocated."""
     dtype = np.dtype(dtype)
     arrays = [
@@ -183,7 +183,7 @@ def offered(name, first, second, shape=None, card=host.CARDS[90], dtype="f4", **
         for s in (first, second)
     ]
     describer = describe_pool if name in POOLS else describe
-    return planner.candidates(describer(name, (*arrays, None, None), shape, options), card)
+    return planner.candidates(describer(name, (*arrays, None, None), shape, options), card, count)
 
 
 def channels_last_view(device, array):

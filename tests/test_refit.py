@@ -15,6 +15,7 @@ from support import (
     assert_close_to_terms,
     call,
     channels_last_view,
+    offered,
     operands,
     planned,
 )
@@ -66,6 +67,13 @@ def test_a_refit_is_right(
     result = device.get(call(direction, *placed, **options))
     assert any(refits)
     assert_close_to_terms([result], direction, arrays, **options)
+
+
+def test_an_overdue_refit_yields_to_any_method():
+    """The typical problem's band suits this badly, and so does every other band."""
+    call = "conv_grad_input", (2, 16, 60, 36, 44), (16, 1, 3, 5, 5), (2, 1, 62, 40, 48)
+    best = offered(*call, precision="tf32", count=2)[0]
+    assert planned(*call, precision="tf32").seconds < 1.2 * best.seconds
 
 
 @pytest.mark.parametrize(("channels", "filters", "side"), [(32, 48, 3), (2, 8, 5), (1, 1, 61)])

@@ -27,6 +27,7 @@ class Detour(NamedTuple):
             self.seconds + rest.seconds,
             self.launches + rest.launches + self.closing,
             self.scratch + rest.scratch,
+            overdue=rest.overdue,
         )
 
 

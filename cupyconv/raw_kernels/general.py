@@ -6,7 +6,7 @@ from cupyconv.candidate import SCRATCH, Candidate, Card
 from cupyconv.lowering import Correlation, Unshared
 from cupyconv.raw_kernels import finish, parameters
 from cupyconv.raw_kernels.parameters import ceil_div, divisor
-from cupyconv.raw_kernels.typical import on_time
+from cupyconv.raw_kernels.typical import due_seconds
 
 THREADS = 256
 MOST_WORKERS = THREADS * 256  # finish.cu adds an output's splits one after another
@@ -66,7 +66,11 @@ def candidate(problem: Correlation, card: Card) -> Candidate:
     seconds = instructions / INSTRUCTIONS_PER_SECOND / min(blocks, card.multiprocessors)
     seconds += finish.LAUNCH_SECONDS * (1 + len(route.launches))
     method = f"plain loops, {workers} thread{'s' * (workers > 1)} for each output"
-    refit = on_time(lambda similar: candidate(similar, card), problem, seconds, SLACK)
+
+    def refit(similar: Correlation) -> Candidate:
+        own = candidate(similar, card)
+        return own._replace(overdue=own.seconds > SLACK * due_seconds(similar, problem, seconds))
+
     return Candidate("direct", method, seconds, (launch, *route.launches), route.scratch, 0, refit)
 
 

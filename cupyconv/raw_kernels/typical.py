@@ -7,11 +7,9 @@ holds if it takes little longer than is *due*. The result depends on the problem
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 from cupyconv.arrays import dense_steps
-from cupyconv.candidate import Candidate
 from cupyconv.lowering import Axis, Correlation, View
 
 # Sides are rounded from the first of these on. Networks use few smaller ones, such as 56 and 96,
@@ -60,23 +58,6 @@ def scaled(seconds: float, factor: float) -> float:
 def due_seconds(c: Correlation, typical: Correlation, seconds: float) -> float:
     """What c should take, if its typical problem takes so many seconds."""
     return scaled(seconds, c.outputs * c.terms / (typical.outputs * typical.terms))
-
-
-def on_time(
-    plan: Callable[[Correlation], Candidate | None],
-    typical: Correlation,
-    seconds: float,
-    slack: float,
-) -> Callable[[Correlation], Candidate | None]:
-    """A `refit` that keeps what `plan` gives if it takes at most `slack` times what is due."""
-
-    def refit(c: Correlation) -> Candidate | None:
-        found = plan(c)
-        return (
-            found if found and found.seconds <= slack * due_seconds(c, typical, seconds) else None
-        )
-
-    return refit
 
 
 def _rounded(size: int, least: int, coarse: bool) -> int:

@@ -12,9 +12,9 @@ from cupyconv.raw_kernels.direct.method import Method, Offer
 from cupyconv.raw_kernels.direct.search import Cuts, Many
 from cupyconv.raw_kernels.typical import FIXED_SECONDS, due_seconds, has_usual_sides
 
-# How much longer than is due a problem may take, for the sake of sharing a kernel; and failing
-# that, than a search would give. There are few usual sizes, so those can afford their own.
-SLACKS, USUAL_SLACKS = (1.4, 1.15), (1.28, 1.12)
+# How much longer than is due a problem may take, for the sake of sharing a kernel. There are few
+# usual sizes, so those can afford their own.
+SLACK, USUAL_SLACK = 1.4, 1.28
 MENU, SHORTLIST = 12, 4
 # The columns that `Method.split` reads.
 SPLIT_BY = {
@@ -44,20 +44,13 @@ class Refit:
         method = type(typical)(c, typical.card, typical.scratch)
         if method.traits() != typical.traits():
             return None
-        due = due_seconds(c, typical.c, like.seconds)
-        slack, near_best = USUAL_SLACKS if has_usual_sides(c) else SLACKS
+        slack = USUAL_SLACK if has_usual_sides(c) else SLACK
+        most = slack * due_seconds(c, typical.c, like.seconds)
         offer = self._from_menu(method)
-        if offer and offer.seconds <= slack * due:
-            return offer.candidate()
-        offer = _best(method, like)
-        if not offer:
-            return None
-        # An awkward size may be slow on any kernel.
-        kept = (
-            offer.seconds <= slack * due
-            or offer.seconds <= near_best * (_best(method) or offer).seconds
-        )
-        return offer.candidate() if kept else None
+        if not offer or offer.seconds > most:
+            offers = method.offers(method.shortlist(SHORTLIST, like))
+            offer = min(offers, key=lambda offer: offer.seconds, default=None)
+        return offer and offer.candidate()._replace(overdue=offer.seconds > most)
 
     @functools.cached_property
     def _menu(self) -> tuple[list[Offer], Cuts]:
@@ -81,11 +74,6 @@ class Refit:
         shares = {"splits": int(cuts.splits[best]), "blocks": int(cuts.blocks[best])}
         cut = Cuts(**vars(offer.cut) | shares)
         return offer._replace(seconds=float(seconds[best]), method=method, cut=cut)
-
-
-def _best(method: Method, like: Offer | None = None) -> Offer | None:
-    offers = method.offers(method.shortlist(SHORTLIST, like))
-    return min(offers, key=lambda offer: offer.seconds, default=None)
 
 
 def _rounds(method: Method, cuts: Cuts) -> Many:

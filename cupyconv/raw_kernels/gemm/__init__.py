@@ -85,19 +85,15 @@ def _refit(typical: Correlation, card: Card, like: Offer, c: Correlation) -> Can
     c = c.in_three_axes()
     due = due_seconds(c, typical, like.cut.seconds)
 
-    def within(seconds: float, cuts: list[Cut[Any, Any]]) -> Candidate | None:
-        near = cuts and cuts[0].seconds <= seconds
-        return _candidate(c, card, like._replace(cut=cuts[0])) if near else None
-
     search = functools.partial(like.planner.search, c, card, like.format, 1)
     fits = _overhang(c, like.cut.tile) <= SAME_TILE * _overhang(typical, like.cut.tile)
-    if fits and (same := within(SAME_TILE * due, search(like.cut))):
-        return same
-    retiled = search(like.cut._replace(tile=ANY_TILE))
-    # An awkward size may be slow on any block.
-    return within(SAME_BLOCK * due, retiled) or within(
-        SAME_TILE * min([offer.cut.seconds for offer in _offers(c, card, 1)], default=0), retiled
-    )
+    cuts = search(like.cut) if fits else []
+    if not cuts or cuts[0].seconds > SAME_TILE * due:
+        cuts = search(like.cut._replace(tile=ANY_TILE))
+    if not cuts:
+        return None
+    own = _candidate(c, card, like._replace(cut=cuts[0]))
+    return own._replace(overdue=cuts[0].seconds > SAME_BLOCK * due)
 
 
 def _overhang(c: Correlation, tile: Tile) -> float:
