@@ -7,8 +7,7 @@ sub-lattices, because an inserted zero would carry a NaN to outputs that it does
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +15,12 @@ from numpy.typing import NDArray
 from cupyconv.options import Order
 from cupyconv.problem import Problem, axis_order
 
-Index: TypeAlias = tuple[Any, ...]
-_pad: Callable[..., NDArray[Any]] = np.pad  # its stubs take only literal modes
+
+class _Axis(NamedTuple):
+    """A spatial axis, taken apart into correlations with no stride and no dilation."""
+
+    sources: NDArray[Any]  # the cells of x that the parts read, one part after another
+    parts: list[tuple[slice, slice, slice]]  # of those cells, of the taps and of the outputs
 
 
 def compute(
@@ -69,22 +72,24 @@ def blend(result: NDArray[Any], out: NDArray[Any], alpha: complex, beta: complex
 
 
 def _correlands(
-    problem: Problem, x: NDArray[Any], w: NDArray[Any]
+    problem: Problem, x: NDArray[Any], w: NDArray[Any], axes: list[_Axis]
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The padded x, and the filters that correlate it."""
+    """The cells of the padded x that are read, and the filters that correlate them."""
     settings, recipe = problem.settings, problem.settings.recipe
     if settings.flip:
         w = np.flip(w, tuple(range(2, 2 + problem.rank)))
-    fill = {"constant_values": np.array(recipe.fill).astype(x.dtype)} if recipe.fill else {}
-    padded = _pad(x, ((0, 0), (0, 0), *problem.padding), settings.boundary, **fill)
-    return padded, w.conj() if recipe.conjugate else w
+    fill = np.array(recipe.fill).astype(x.dtype)
+    x = np.pad(x, [(0, 0), (0, 0), *[(0, 1)] * problem.rank], constant_values=fill)
+    for axis, (sources, _) in enumerate(axes, 2):
+        x = x.take(sources, axis)
+    return x, w.conj() if recipe.conjugate else w
 
 
 def _as_ndimage(problem: Problem, x: NDArray[Any], w: NDArray[Any], dtype: np.dtype[Any]) -> Any:
     """One image and one filter, rounded and cast as scipy.ndimage does."""
     import scipy.ndimage
 
-    padded, w = _correlands(problem, x, w)
+    padded, w = _correlands(problem, x, w, _axes(problem))
     if problem.settings.recipe.order == Order.NDIMAGE:
         whole = scipy.ndimage.correlate(padded, w, dtype, "constant")
     else:
@@ -94,41 +99,58 @@ def _as_ndimage(problem: Problem, x: NDArray[Any], w: NDArray[Any], dtype: np.dt
 
 def _accumulate(problem: Problem, x: NDArray[Any], w: NDArray[Any], y: NDArray[Any]) -> None:
     """Add to whichever of the three arrays is the unknown."""
-    settings = problem.settings
-    padded, w = _correlands(problem, x, w)
+    settings, axes = problem.settings, _axes(problem)
+    padded, w = _correlands(problem, x, w, axes)
     groups = [np.split(a, settings.groups, axis) for a, axis in ((padded, 1), (w, 0), (y, 1))]
     add = {"y": _add_output, "x": _add_input_gradient, "w": _add_weight_gradient}[problem.unknown]
     allow_fft = settings.algo == "auto" and "fft" in settings.recipe.engines
-    for x_part, w_part, y_part in _dense_parts(problem):
+    for part in itertools.product(*[axis.parts for axis in axes]):
+        cells, taps, outputs = zip(*part, strict=True)
+        taps += tuple([output.start for output in outputs if settings.unshared])
         for x_group, w_group, y_group in zip(*groups, strict=True):
-            add(x_group[x_part], w_group[w_part], y_group[y_part], allow_fft)
-    if problem.unknown == "x":
-        x[...] = _unpad(padded, problem)
+            add(x_group[..., *cells], w_group[..., *taps], y_group[..., *outputs], allow_fft)
+    if problem.unknown == "x":  # each cell's gradient goes back to the one that it copied
+        for axis, (sources, _) in enumerate(axes, 2):
+            copies = padded.swapaxes(0, axis)
+            sums = np.zeros((x.shape[axis] + 1, *copies.shape[1:]), x.dtype)
+            np.add.at(sums, sources, copies)
+            padded = sums[:-1].swapaxes(0, axis)
+        x[...] = padded
 
 
-def _dense_parts(problem: Problem) -> Iterator[tuple[Index, Index, Index]]:
-    """Indices into the padded x, w and y, each a correlation with no stride and no dilation.
+def _axes(problem: Problem) -> list[_Axis]:
+    """Outputs r, r + d, ... and taps a, a + s, ... meet every s * d-th input from r * s + a * d.
 
-    Outputs r, r + d, ... and taps a, a + s, ... meet the inputs r * s + a * d, every s * d cells.
-    An unshared filter serves a single output.
+    An unshared filter serves a single output. Padding that nothing reads takes no memory.
     """
-    settings, per_axis = problem.settings, []
-    sizes = zip(
-        problem.y.shape[2:], problem.w.shape[2:], settings.stride, settings.dilation, strict=False
-    )
-    for o, k, s, d in sizes:
-        parts = []
+    settings, axes = problem.settings, []
+    for axis, (before, _) in enumerate(problem.padding):
+        n, k, o = (array.shape[axis + 2] for array in (problem.x, problem.w, problem.y))
+        s, d = settings.stride[axis], settings.dilation[axis]
         output_step, tap_step = (o, 1) if settings.unshared else (d, s)
+        places, parts, used = [], [], 0
         for r, a in itertools.product(range(min(output_step, o)), range(min(tap_step, k))):
             cells = len(range(r, o, output_step)) + len(range(a, k, tap_step)) - 1
-            start, step = r * s + a * d, tap_step * d
-            reached = slice(start, start + (cells - 1) * step + 1, step)
-            parts.append((reached, slice(a, k, tap_step), slice(r, o, output_step)))
-        per_axis.append(parts)
-    for combination in itertools.product(*per_axis):
-        inputs, taps, outputs = zip(*combination, strict=True)
-        position = [output.start for output in outputs] if settings.unshared else []
-        yield (..., *inputs), (..., *taps, *position), (..., *outputs)
+            places.append(r * s + a * d - before + np.arange(cells) * (tap_step * d))
+            parts.append(
+                (slice(used, used + cells), slice(a, k, tap_step), slice(r, o, output_step))
+            )
+            used += cells
+        axes.append(_Axis(_sources(np.concatenate(places), n, settings.boundary), parts))
+    return axes
+
+
+def _sources(places: NDArray[Any], n: int, boundary: str) -> Any:
+    """The cells that numpy.pad would copy to these places; n for a constant."""
+    if boundary == "constant":
+        return np.where((places >= 0) & (places < n), places, n)
+    if boundary == "edge":
+        return places.clip(0, n - 1)
+    if boundary == "wrap":
+        return places % n
+    repeats = boundary == "symmetric"  # the cell at each end
+    period = max(2 * (n - 1 + repeats), 1)
+    return np.minimum(places % period, (-repeats - places) % period)
 
 
 def _add_output(x: NDArray[Any], w: NDArray[Any], y: NDArray[Any], allow_fft: bool) -> None:
@@ -160,18 +182,3 @@ def _correlate(data: NDArray[Any], weights: NDArray[Any], allow_fft: bool) -> ND
         method = scipy.signal.choose_conv_method(data, weights, mode="valid")
     result: NDArray[Any] = scipy.signal.convolve(data, weights, mode="valid", method=method)
     return result
-
-
-def _unpad(gradient: NDArray[Any], problem: Problem) -> NDArray[Any]:
-    """The adjoint of numpy.pad: add each padding cell to the cell that it copied."""
-    for axis, (n, (before, after)) in enumerate(
-        zip(problem.x.shape[2:], problem.padding, strict=True), 2
-    ):
-        gradient = gradient.swapaxes(0, axis)
-        inner = gradient[before : before + n]
-        if problem.settings.boundary != "constant":
-            source = _pad(np.arange(n), (before, after), problem.settings.boundary)
-            for cell in (*range(before), *range(before + n, len(source))):
-                inner[source[cell]] += gradient[cell]
-        gradient = inner.swapaxes(0, axis)
-    return gradient

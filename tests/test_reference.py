@@ -77,6 +77,18 @@ def test_matches_the_definition(x_shape, w_shape, options, dtype, boundary):
             np.testing.assert_allclose(result, right, rtol=0, atol=1e-12)
 
 
+@pytest.mark.parametrize("boundary", ["constant", "reflect", "symmetric", "edge", "wrap"])
+def test_padding_that_is_never_read_takes_no_memory(boundary):
+    def options(far):  # a multiple of every boundary's period
+        return {"stride": far + 1, "dilation": far, "padding": far, "boundary": boundary}
+
+    arrays = operands((1, 2, 1, 3, 3), (2, 2, 2, 2, 2), "i8", **options(12))
+    with np.errstate(over="ignore"):
+        wanted = by_definition(*arrays, [13] * 3, [12] * 3, [(12, 12)] * 3, boundary=boundary)
+    for direction, right in zip(PASSES, wanted, strict=True):
+        np.testing.assert_array_equal(call(direction, *arrays, **options(12 * 10**8)), right)
+
+
 @pytest.mark.parametrize("mode", ["valid", "full"])
 def test_is_scipy_for_one_channel(mode):
     x, w, _ = operands((1, 1, 9, 8, 7), (1, 1, 3, 4, 2), "f8")
