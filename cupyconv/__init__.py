@@ -14,7 +14,7 @@ from cupyconv.ops import (
     pool,
     pool_grad,
 )
-from cupyconv.planner import Plan
+from cupyconv.plans import Plan
 
 __all__ = [
     "Comparison",

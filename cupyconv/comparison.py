@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupyconv import planner, runtime
-from cupyconv.planner import Plan
+from cupyconv import display, planner, runtime
+from cupyconv.plans import Plan
 from cupyconv.pool_problem import PoolProblem
 from cupyconv.problem import axis_order
 from cupyconv.program import AnyProblem
 
 MOST_CHECKED_TERMS = 2 * 10**7  # about a second of SciPy; beyond, one channel is checked
 MOST_SECONDS = 2.0  # an engine that is expected to take longer is not run
+HEADINGS = "", "engine", "ms", "scratch MB", "error", "method"
 
 
 class Row(NamedTuple):
@@ -46,14 +47,15 @@ class Comparison:
             return Plan(name, first, second, bias, shape, keywords, tune=False), out
 
         given, _ = plan_for()
-        self._title = repr(given).partition("\n")[0]
+        self._title = given.title
         self._part, wanted = _expected(given.problem, [*operands, old], shape, options)
         on_host = given.algo == "reference"
         engines = (
             planner.POOL_ENGINES if isinstance(given.problem, PoolProblem) else planner.ENGINES
         )
         rows = []
-        for algo in [given.problem.settings.algo] if on_host else engines:
+        algos = [given.problem.settings.algo] if on_host else list(engines)
+        for algo in display.progress(algos, len(algos), "Comparing engines"):
             try:
                 plan, out = plan_for(algo=algo)
                 workspace = plan.workspace
@@ -78,22 +80,29 @@ class Comparison:
         return iter(self.rows)
 
     def __repr__(self) -> str:
-        lines = [self._title, f"  {'engine':10}{'ms':>10}{'scratch MB':>12}{'error':>9}  method"]
-        for row in self.rows:
-            figures = " " * 31
-            if row.seconds is not None:
-                figures = (
-                    f"{1e3 * row.seconds:10.3f}{(row.workspace or 0) / 1e6:12.1f}{row.error:9.1e}"
-                )
-            lines.append(f"{'*' if row.chosen else ' '} {row.algo:10}{figures}  {row.method}")
-        scope = (
-            "the whole result"
-            if self._part is ...
-            else "the first channel of the first sample or filter"
-        )
-        return "\n".join(
-            [*lines, f"* The call's own choice. Errors are relative to SciPy's, on {scope}."]
-        )
+        lines = [
+            f"{mark:2}{algo:10}{ms:>10}{scratch:>12}{error:>9}  {method}"
+            for mark, algo, ms, scratch, error, method in [HEADINGS, *self._cells()]
+        ]
+        return "\n".join([self._title, *lines, self._note])
+
+    def _repr_html_(self) -> str:
+        times = {row.algo: 1e3 * row.seconds for row in self.rows if row.seconds is not None}
+        table = display.table(self._title, self._cells(), HEADINGS, self._note)
+        return table + display.bar_chart(times, "ms")
+
+    def _cells(self) -> Iterator[tuple[str, ...]]:
+        for algo, method, chosen, seconds, workspace, error in self.rows:
+            figures = "", "", ""
+            if seconds is not None:
+                figures = f"{1e3 * seconds:.3f}", f"{(workspace or 0) / 1e6:.1f}", f"{error:.1e}"
+            yield "*" * chosen, algo, *figures, method
+
+    @property
+    def _note(self) -> str:
+        part = "the first channel of the first sample or filter"
+        scope = "the whole result" if self._part is ... else part
+        return f"* The call's own choice. Errors are relative to SciPy's, on {scope}."
 
 
 def _expected(

@@ -10,7 +10,8 @@ from typing import Any, SupportsIndex, Unpack
 from cupyconv import caches
 from cupyconv.comparison import Comparison
 from cupyconv.options import Options, Padding, PerAxis
-from cupyconv.planner import Plan, execute
+from cupyconv.planner import execute
+from cupyconv.plans import Plan
 
 
 def conv(x: Any, w: Any, bias: Any = None, **options: Unpack[Options]) -> Any:

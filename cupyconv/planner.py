@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from cupyconv import cudnn_engine, fft, runtime, tuning
+from cupyconv import cudnn_engine, fft, runtime
 from cupyconv.arrays import Array, Shape
 from cupyconv.caches import cached
-from cupyconv.candidate import Call, Candidate, Card, UnsupportedError
+from cupyconv.candidate import Candidate, Card, UnsupportedError
 from cupyconv.lowering import Correlation, lower
 from cupyconv.options import Settings, freeze
 from cupyconv.pool_problem import POOLS, PoolProblem, describe_pool
 from cupyconv.problem import Problem, describe
-from cupyconv.program import AnyProblem, DeviceProgram, HostProgram, Program, check_scalars
+from cupyconv.program import AnyProblem, DeviceProgram, HostProgram, Program
 from cupyconv.raw_kernels import direct, finish, gemm, pool
 from cupyconv.raw_kernels.typical import due_seconds, has_usual_sides, typical_of
 
@@ -162,12 +159,12 @@ def execute(
         given_out = options.pop("out", None)
         if "alpha" in options or "beta" in options:
             alpha, beta = options.pop("alpha", 1), options.pop("beta", 0)
-            blends = _blends(alpha, beta)
+            blends = is_blend(alpha, beta)
     if not type(first) is type(second) is runtime.device_array:
-        first, second = _adopt(name, first, second)
+        first, second = adopt_operands(name, first, second)
     bias = None if bias is None else runtime.adopt(bias)
     out = None if given_out is None else runtime.adopt(given_out, writable=True)
-    program = _program_for(name, first, second, bias, out, shape, blends, options)
+    program = program_for(name, first, second, bias, out, shape, blends, options)
     if substitute is not None:
         program = substitute(program)
     if out is None:
@@ -178,21 +175,21 @@ def execute(
         first, second, bias = (
             runtime.copy(a) if i in endangered else a for i, a in enumerate(inputs)
         )
-        program = _program_for(name, first, second, bias, out, shape, blends, options)
+        program = program_for(name, first, second, bias, out, shape, blends, options)
     program.run(first, second, bias, out, alpha, beta)
     return given_out
 
 
-def _blends(alpha: Any, beta: Any) -> bool:
+def is_blend(alpha: Any, beta: Any) -> bool:
     plain = isinstance(alpha, (int, float)) and isinstance(beta, (int, float))
     return not (plain and alpha == 1 and beta == 0)
 
 
-def _adopt(name: str, first: Any, second: Any) -> tuple[Any, Any]:
+def adopt_operands(name: str, first: Any, second: Any) -> tuple[Any, Any]:
     return runtime.adopt(first), None if name == "pool" else runtime.adopt(second)
 
 
-def _program_for(
+def program_for(
     name: str,
     first: Any,
     second: Any,
@@ -265,133 +262,3 @@ def _choose_recast(recast: Recast, *arrays: Any) -> DeviceProgram:
     x, w, out = (a and Array(*a).split(shape) for a, shape in zip(arrays, shapes, strict=True))
     program = _choose(("conv", None, False, x, w, None, out), **recast.options)
     return DeviceProgram(program.problem, program.candidate, recast.shape)
-
-
-class Plan:
-    """A call that has been checked and given its method. Make one with `cupyconv.plan`.
-
-    Call it with operands of the planned shapes and types. It holds no arrays, so `bias` and `out`
-    are passed again; `alpha` and `beta` default to the planned ones.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        first: Any,
-        second: Any,
-        bias: Any,
-        shape: Any,
-        options: dict[str, Any],
-        tune: bool,
-    ) -> None:
-        first, second = _adopt(name, first, second)
-        bias = None if bias is None else runtime.adopt(bias)
-        out = options.pop("out", None)
-        self._needs_out = out is not None
-        out = None if out is None else runtime.adopt(out, writable=True)
-        self._scalars = {"alpha": options.pop("alpha", 1), "beta": options.pop("beta", 0)}
-        self._name, self._shape = name, freeze(shape)
-        self._options = {key: freeze(value) for key, value in options.items()}
-        self._program = _program_for(
-            name, first, second, bias, out, self._shape, _blends(**self._scalars), self._options
-        )
-        check_scalars(self.problem, out=out, **self._scalars)
-        if tune and isinstance(self._program, DeviceProgram):
-            find = functools.partial(candidates, self.problem, runtime.card(self._program.device))
-            self._program = tuning.fastest(self.problem, find, first, second, bias)
-
-    @property
-    def problem(self) -> AnyProblem:
-        return self._program.problem
-
-    @property
-    def candidate(self) -> Candidate:
-        return self._program.candidate
-
-    @property
-    def algo(self) -> str:
-        """The engine: "gemm", "direct", "fft", "cudnn", or "reference" for NumPy arrays."""
-        return self.candidate.algo
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of the result."""
-        return self.problem.result.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """The type of the result."""
-        return self.problem.result.dtype
-
-    @property
-    def workspace(self) -> int:
-        """The bytes of scratch memory that one call takes. cuFFT or cuDNN is asked its share."""
-        return self._program.workspace
-
-    def __call__(
-        self,
-        first: Any,
-        second: Any = None,
-        /,
-        bias: Any = None,
-        *,
-        out: Any = None,
-        alpha: complex | None = None,
-        beta: complex | None = None,
-    ) -> Any:
-        if out is None and self._needs_out:
-            raise ValueError(
-                f"{self._name} was planned with out, and a plan holds no arrays. Pass out."
-            )
-        if self._name in POOLS and not (bias is alpha is beta is None):
-            raise TypeError(f"{self._name} takes no bias, alpha or beta.")
-        if (second is None) != (self._name == "pool"):
-            raise TypeError(f"{self._name} was planned for {_operands(self.problem)}.")
-        options = {**self._options, **self._scalars, "out": out}
-        if alpha is not None:
-            options["alpha"] = alpha
-        if beta is not None:
-            options["beta"] = beta
-        return execute(self._name, first, second, bias, self._shape, options, self._substitute)
-
-    def _substitute(self, program: Program) -> Program:
-        """The planned program, unless the arrays of this call lie otherwise in memory."""
-        planned, problem = self.problem, program.problem
-        if problem is planned or problem == planned:
-            return self._program
-        # A program that applies alpha and beta can also leave them at 1 and 0.
-        if replace(problem, blends=True) == planned:
-            return self._program
-        if _operands(problem) != _operands(planned):
-            raise ValueError(
-                f"{self._name} was planned for {_operands(planned)}, but got {_operands(problem)}. "
-                "Make a new plan."
-            )
-        return program
-
-    def __repr__(self) -> str:
-        problem, candidate = self.problem, self.candidate
-        steps = [
-            f"  call     {step.job}"
-            if isinstance(step, Call)
-            else f"  launch   {step.kernel.name}: {step.blocks} blocks of {step.threads} threads"
-            for step in candidate.launches
-        ]
-        if len(steps) > 12:
-            steps[10:] = [f"  ...      and {len(steps) - 10} more"]
-        return "\n".join(
-            [
-                f"{self._name}({_operands(problem)}) -> {self.shape} {self.dtype}",
-                f"  options  {problem.summary}",
-                f"  engine   {candidate.algo}: {candidate.method}",
-                *steps,
-                f"  scratch  {self.workspace:,} bytes",
-            ]
-        )
-
-
-def _operands(problem: AnyProblem) -> str:
-    return ", ".join(
-        f"{name} {array.shape} {array.dtype}"
-        for name, array in zip(problem.input_names, problem.inputs, strict=False)
-    )

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from cupyconv import options, pool_reference, reference, runtime
+from cupyconv import display, options, pool_reference, reference, runtime
 from cupyconv.arrays import Shape
 from cupyconv.candidate import RESULT, Call, Candidate, Kernel, Launch
 from cupyconv.lowering import sum_type
@@ -181,8 +181,8 @@ def allocate(problem: AnyProblem, sizes: Sequence[int]) -> list[Any]:
         raise
 
 
-def compile_together(candidates: list[Candidate], device: int) -> None:
-    """Compile the new kernels side by side, if there are several."""
+def compile_together(candidates: list[Candidate], device: int, shown: bool = False) -> None:
+    """Compile the new kernels side by side, if there are several; if `shown`, with progress."""
 
     def load(kernel: Kernel) -> None:
         with runtime.on_device(device):
@@ -192,7 +192,8 @@ def compile_together(candidates: list[Candidate], device: int) -> None:
     new = {(step.kernel, device) for step in steps if isinstance(step, Launch)} - _compiled
     if len(new) > 1:
         with ThreadPoolExecutor() as pool:
-            list(pool.map(load, [kernel for kernel, _ in new]))
+            loads = pool.map(load, [kernel for kernel, _ in new])
+            list(display.progress(loads, len(new), "Compiling") if shown else loads)
     if len(_compiled) > MOST_REMEMBERED:
         _compiled.clear()
     _compiled.update(new)

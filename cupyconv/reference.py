@@ -136,11 +136,11 @@ def _axes(problem: Problem) -> list[_Axis]:
                 (slice(used, used + cells), slice(a, k, tap_step), slice(r, o, output_step))
             )
             used += cells
-        axes.append(_Axis(_sources(np.concatenate(places), n, settings.boundary), parts))
+        axes.append(_Axis(source_cells(np.concatenate(places), n, settings.boundary), parts))
     return axes
 
 
-def _sources(places: NDArray[Any], n: int, boundary: str) -> Any:
+def source_cells(places: NDArray[Any], n: int, boundary: str) -> Any:
     """The cells that numpy.pad would copy to these places; n for a constant."""
     if boundary == "constant":
         return np.where((places >= 0) & (places < n), places, n)

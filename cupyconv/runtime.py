@@ -9,8 +9,8 @@ import functools
 import hashlib
 import statistics
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -145,6 +145,23 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...]
     return cupy.ndarray(shape, dtype, cupy.cuda.alloc(size), strides)
 
 
+def borrowed(owner: object, pointer: int, size: int, device: int) -> Any:
+    """Another library's memory, which `owner` keeps alive, as CuPy's allocators give theirs."""
+    return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(pointer, size, owner, device), 0)
+
+
+def view(memory: Any, shape: tuple[int, ...], dtype: np.dtype[Any], strides: list[int]) -> Any:
+    return cupy.ndarray(shape, dtype, memory, strides)
+
+
+@contextmanager
+def as_guest(device: int, stream: object, allocate: Callable[[int], Any]) -> Iterator[None]:
+    """Work on another library's stream, which has `__cuda_stream__`, and in its memory."""
+    cuda = (cupy or import_cupy()).cuda
+    with cuda.Device(device), cuda.Stream.from_external(stream), cuda.using_allocator(allocate):
+        yield
+
+
 def scratch(size: int) -> Any:
     """Memory that lives until the work now queued on the current stream is done."""
     # A graph replays long after the pool has handed the block to someone else. Under capture,
@@ -201,6 +218,11 @@ def call(job: Job, device: int, arrays: tuple[Any, ...]) -> None:
         _captured.add(built)
     with lock:
         built.run([0 if array is None else address(array) for array in arrays])
+
+
+def to_device(array: Any) -> Any:
+    """On the current GPU."""
+    return import_cupy().asarray(array)
 
 
 def to_host(array: Any) -> Any:

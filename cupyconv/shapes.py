@@ -37,10 +37,14 @@ class AxisRule(NamedTuple):
         overhanging = max(-((self.extent(k) - n - before - after) // self.stride), 0) + 1
         return min(overhanging, -(-(n + before) // self.stride))
 
-    def input_sizes(self, o: int, k: int) -> range:
-        """The `stride` input sizes that give o outputs. With heavy padding some are negative."""
+    def least_inputs(self, o: int, k: int) -> int:
+        """The smallest input size that gives o outputs. With heavy padding it is negative."""
         padding = self.extent(k) - 1 if self.padding == "same" else sum(self.pads(0, k))
-        least = (o - 1) * self.stride + self.extent(k) - padding
+        return (o - 1) * self.stride + self.extent(k) - padding
+
+    def input_sizes(self, o: int, k: int) -> range:
+        """All `stride` of those that do."""
+        least = self.least_inputs(o, k)
         return range(least, least + self.stride)
 
     def filter_sizes(self, n: int, o: int) -> range | None:

@@ -20,7 +20,8 @@ from cupyconv import options, runtime
 from cupyconv.arrays import Shape, result_type
 from cupyconv.caches import cached
 from cupyconv.options import OWN_KERNELS, Recipe
-from cupyconv.planner import Plan, Recast
+from cupyconv.planner import Recast
+from cupyconv.plans import Plan
 
 __all__ = [
     "choose_conv_method",

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from cupyconv import runtime
+from cupyconv import display, runtime
 from cupyconv.caches import cached
 from cupyconv.candidate import Candidate
 from cupyconv.program import AnyProblem, DeviceProgram, allocate, compile_together
@@ -19,7 +19,7 @@ def rivals(problem: AnyProblem, found: list[Candidate]) -> list[DeviceProgram]:
     """The candidates that are worth timing beside the first one, compiled."""
     likely = [c for c in found if c.seconds <= HOPELESS * found[0].seconds]
     programs = [DeviceProgram(problem, candidate) for candidate in likely]
-    compile_together(likely, programs[0].device)
+    compile_together(likely, programs[0].device, shown=True)
     return programs
 
 
@@ -35,8 +35,9 @@ def fastest(
             low, high = problem.result.span
             (out,) = allocate(problem, [max(high - low, 1)])
             arguments = first, second, bias, out[-low:], 1, 0
+            trials = display.progress(programs, len(programs), "Tuning")
             winners.append(
-                min(programs, key=lambda p: runtime.seconds(functools.partial(p.run, *arguments)))
+                min(trials, key=lambda p: runtime.seconds(functools.partial(p.run, *arguments)))
             )
     return winners[0]  # the same one for all, if several threads have raced
 

@@ -132,6 +132,7 @@ def replacements(card):
         "load": load,
         "work_area": lambda job, device: 0,
         "call": libraries.call,
+        "to_device": asarray,
         "to_host": np.array,
         "seconds": seconds,
     }

@@ -1,0 +1,139 @@
+"""The convolutions of `torch.nn.functional`, with its parameters, plus `precision`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from cupyconv import options
+from cupyconv.shapes import AxisRule, axis_rules
+from cupyconv.torch import operators
+
+Sizes: TypeAlias = int | Sequence[int]
+
+
+def _convolution(rank: int) -> Callable[..., Tensor]:
+    def function(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        *,
+        boundary: str = "constant",
+        precision: str = "full",
+    ) -> Tensor:
+        x, weight, bias = _operands(rank, input, weight, bias)
+        rules = _rules(rank, stride, padding, dilation)
+        axes = zip(rules, x.shape[2:], weight.shape[2:], strict=True)
+        shape = [x.shape[0], weight.shape[0], *[rule.outputs(n, k) for rule, n, k in axes]]
+        geometry = _geometry(rules, x.shape, weight.shape)
+        y = operators.conv(x, weight, bias, _sane(shape), *geometry, groups, boundary, precision)
+        return y if input.ndim == y.ndim else y.squeeze(0)
+
+    return _named(function, f"conv{rank}d", "`boundary` and `precision` are")
+
+
+def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
+    def function(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        dilation: Sizes = 1,
+        *,
+        precision: str = "full",
+    ) -> Tensor:
+        x, weight, bias = _operands(rank, input, weight, bias)
+        rules = _rules(rank, stride, _per_axis("padding", padding, rank, 0), dilation)
+        extra = _per_axis("output_padding", output_padding, rank, 0)
+        shape, zeros = [x.shape[0], weight.shape[1] * groups], [0, 0]
+        for rule, m, k, more in zip(rules, x.shape[2:], weight.shape[2:], extra, strict=True):
+            if more >= max(rule.stride, rule.dilation):
+                raise ValueError(f"output_padding={extra} must be less than stride or dilation.")
+            shape.append(rule.least_inputs(m, k) + more)
+            zeros = [0, more // rule.stride, *zeros]
+        # A result that is longer by a whole stride belongs to a longer input.
+        x = torch.nn.functional.pad(x, zeros) if any(zeros) else x
+        geometry = _geometry(rules, shape, weight.shape)
+        # Ours is the adjoint, and PyTorch's does not conjugate.
+        y = operators.grad_input(
+            x, weight.conj(), bias, _sane(shape), *geometry, groups, "constant", precision
+        )
+        return y if input.ndim == y.ndim else y.squeeze(0)
+
+    return _named(function, f"conv_transpose{rank}d", "`precision` is")
+
+
+def _named(function: Callable[..., Tensor], name: str, added: str) -> Callable[..., Tensor]:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"`torch.nn.functional.{name}`. {added} as for `cupyconv.conv`."
+    return function
+
+
+def _operands(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any]:
+    """Checked, with a batch axis, and in the type that autocast gives a convolution."""
+    if x.ndim not in (rank + 1, rank + 2) or weight.ndim != rank + 2:
+        raise ValueError(
+            f"a {rank}-D convolution takes a weight of {rank + 2} axes, and an input of as many "
+            f"or one fewer, not shapes {tuple(weight.shape)} and {tuple(x.shape)}."
+        )
+    tensors = [x.unsqueeze(0) if x.ndim < weight.ndim else x, weight, bias]
+    kind = x.device.type
+    casts = kind != "meta" and torch.is_autocast_enabled(kind)
+    for index, tensor in enumerate(tensors):
+        if tensor is None:
+            continue
+        if tensor.device != x.device:
+            raise ValueError(
+                f"the tensors are on {x.device} and {tensor.device}. Move them to one."
+            )
+        if casts and tensor.is_floating_point() and tensor.dtype != torch.float64:
+            tensors[index] = tensor = tensor.to(torch.get_autocast_dtype(kind))
+        # A custom operator would drop the tangent without a word.
+        if forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError("cupyconv.torch has no forward-mode derivatives.")
+    types = [tensor.dtype for tensor in tensors if tensor is not None]
+    if len(set(types)) > 1 or types[0] not in operators.DTYPES:
+        raise TypeError(f"input, weight and bias must have one numeric type, not {types}.")
+    return tensors
+
+
+def _rules(rank: int, stride: Sizes, padding: Sizes | str, dilation: Sizes) -> list[AxisRule]:
+    return axis_rules(
+        _per_axis("stride", stride, rank, 1),
+        _per_axis("dilation", dilation, rank, 1),
+        options.choice("padding", padding, options.PADDINGS)
+        if isinstance(padding, str)
+        else [(p, p) for p in _per_axis("padding", padding, rank, 0)],
+    )
+
+
+def _per_axis(name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
+    """PyTorch also repeats a sequence of one."""
+    if isinstance(value, (list, tuple)):
+        value = value[0] if len(value) == 1 else tuple(value)
+    return options.per_axis(name, value, rank, least)
+
+
+def _geometry(rules: list[AxisRule], x: Sequence[int], w: Sequence[int]) -> list[list[int]]:
+    pads = [p for rule, n, k in zip(rules, x[2:], w[2:], strict=True) for p in rule.pads(n, k)]
+    return [[rule.stride for rule in rules], pads, [rule.dilation for rule in rules]]
+
+
+def _sane(shape: list[int]) -> list[int]:
+    """One that can be allocated, so that the call gets as far as saying what is wrong."""
+    return [size if size > 0 else 0 for size in shape]
+
+
+conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed_convolution, (1, 2, 3))

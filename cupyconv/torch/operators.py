@@ -1,0 +1,143 @@
+"""The three passes as `torch.library` operators. The derivatives of each are the other two.
+
+All take (first, second, bias, shape, stride, padding, dilation, groups, boundary, precision).
+`shape` is the result's, and `padding` has each axis's amounts before and after.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch import Tensor
+
+from cupyconv import runtime
+from cupyconv.planner import execute
+
+SCHEMA = (
+    "(Tensor first, Tensor second, Tensor? bias, SymInt[] shape, SymInt[] stride, "
+    "SymInt[] padding, SymInt[] dilation, SymInt groups, str boundary, str precision) -> Tensor"
+)
+DTYPES = {
+    getattr(torch, dtype.name): dtype
+    for dtype in map(np.dtype, [ml_dtypes.bfloat16, *"efdFDBbhiq"])
+}
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+_library = torch.library.Library("cupyconv", "DEF")
+
+
+def _result(
+    first: Tensor, second: Tensor, bias: Tensor | None, shape: list[int], *_: Any
+) -> Tensor:
+    """As in PyTorch, it is channels-last if either operand is."""
+    order = CHANNELS_LAST.get(first.ndim)
+    last = order and any(
+        not t.is_contiguous() and t.is_contiguous(memory_format=order) for t in (first, second)
+    )
+    order = order if last else torch.contiguous_format
+    return torch.empty(shape, dtype=first.dtype, device=first.device, memory_format=order)
+
+
+def _compute(
+    name: str,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    shape: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+    boundary: str,
+    precision: str,
+) -> Tensor:
+    result = _result(first, second, bias, shape)
+    options = {
+        "stride": tuple(stride),
+        "padding": tuple(zip(padding[::2], padding[1::2], strict=True)),
+        "dilation": tuple(dilation),
+        "groups": groups,
+        "boundary": boundary,
+        "precision": precision,
+    }
+
+    def run() -> Tensor:
+        *operands, options["out"] = map(_array, (first, second, bias, result))
+        execute(name, operands[0], operands[1], operands[2], tuple(shape), options)
+        return result
+
+    if not first.is_cuda:
+        return run()
+    device = first.get_device()
+    with runtime.as_guest(device, torch.cuda.current_stream(device), _allocate):
+        return run()
+
+
+def _array(tensor: Tensor | None) -> Any:
+    """A CuPy or NumPy array on the same memory."""
+    if tensor is None:
+        return None
+    dtype = DTYPES[tensor.dtype]
+    if not tensor.is_cuda:
+        plain = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
+        return plain.detach().numpy().view(dtype)
+    strides = [step * dtype.itemsize for step in tensor.stride()]
+    return runtime.view(_memory(tensor), tensor.shape, dtype, strides)
+
+
+def _memory(tensor: Tensor) -> Any:
+    size = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
+    return runtime.borrowed(
+        tensor, tensor.data_ptr(), size * bool(tensor.numel()), tensor.get_device()
+    )
+
+
+def _allocate(size: int) -> Any:
+    """Scratch comes from PyTorch's pool, which would otherwise compete with CuPy's."""
+    return _memory(torch.empty(size, dtype=torch.uint8, device="cuda"))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    first, second, _, _, *ctx.geometry = inputs
+    ctx.shapes = first.shape, second.shape
+    # Each operand is needed only for the other's gradient.
+    ctx.save_for_backward(
+        first if second.requires_grad else None, second if first.requires_grad else None
+    )
+
+
+def _differentiate(name: str, ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    first, second = ctx.saved_tensors
+    passes = {
+        "conv": [(grad_input, gradient, second), (grad_weight, first, gradient)],
+        "conv_transpose": [(conv, gradient, second), (grad_weight, gradient, first)],
+        "conv_grad_weight": [(grad_input, second, gradient), (conv, first, gradient)],
+    }[name]
+    results = [
+        operator(a, b, None, shape, *ctx.geometry) if needed else None
+        for (operator, a, b), shape, needed in zip(
+            passes, ctx.shapes, ctx.needs_input_grad, strict=False
+        )
+    ]
+    bias = gradient.sum([0, *range(2, gradient.ndim)]) if ctx.needs_input_grad[2] else None
+    return *results, bias, *[None] * (1 + len(ctx.geometry))
+
+
+def _define(name: str) -> Any:
+    """Not with `torch.library.custom_op`, whose checks cost as much as a small layer."""
+    _library.define(name + SCHEMA, tags=torch.Tag.pt2_compliant_tag)
+    for key in ("CUDA", "CPU"):
+        _library.impl(name, functools.partial(_compute, name), key)
+    operator = getattr(torch.ops.cupyconv, name).default
+    torch.library.register_fake(operator, _result, lib=_library)
+    backward = functools.partial(_differentiate, name)
+    torch.library.register_autograd(operator, backward, setup_context=_remember, lib=_library)
+    return operator
+
+
+# The transposed convolution is the input gradient, with a bias.
+conv, grad_input, grad_weight = map(_define, ("conv", "conv_transpose", "conv_grad_weight"))
