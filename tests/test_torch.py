@@ -155,6 +155,13 @@ def test_bad_input(place):
             work()
 
 
+def test_a_tangent_is_refused_in_the_backward_pass_too(place):
+    x, w = tensors(place, (1, 2, 5), (2, 2, 3))
+    y, forward_ad = ours.conv1d(x, w, stride=np.array([2])), torch.autograd.forward_ad
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        y.backward(forward_ad.make_dual(torch.ones_like(y), torch.ones_like(y)))
+
+
 @pytest.mark.gpu
 def test_work_goes_to_pytorchs_stream_memory_and_graphs(place):
     if place != "cuda":

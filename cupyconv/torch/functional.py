@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from cupyconv import options
 from cupyconv.shapes import AxisRule, axis_rules
@@ -82,6 +81,8 @@ def _named(function: Callable[..., Tensor], name: str, added: str) -> Callable[.
 
 def _operands(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any]:
     """Checked, with a batch axis, and in the type that autocast gives a convolution."""
+    if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
+        raise TypeError("input and weight must be tensors. For arrays, call cupyconv.conv.")
     if x.ndim not in (rank + 1, rank + 2) or weight.ndim != rank + 2:
         raise ValueError(
             f"a {rank}-D convolution takes a weight of {rank + 2} axes, and an input of as many "
@@ -99,9 +100,7 @@ def _operands(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> list
             )
         if casts and tensor.is_floating_point() and tensor.dtype != torch.float64:
             tensors[index] = tensor = tensor.to(torch.get_autocast_dtype(kind))
-        # A custom operator would drop the tangent without a word.
-        if forward_ad.unpack_dual(tensor).tangent is not None:
-            raise NotImplementedError("cupyconv.torch has no forward-mode derivatives.")
+        operators.refuse_tangent(tensor)
     types = [tensor.dtype for tensor in tensors if tensor is not None]
     if len(set(types)) > 1 or types[0] not in operators.DTYPES:
         raise TypeError(f"input, weight and bias must have one numeric type, not {types}.")
@@ -120,7 +119,7 @@ def _rules(rank: int, stride: Sizes, padding: Sizes | str, dilation: Sizes) -> l
 
 def _per_axis(name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
     """PyTorch also repeats a sequence of one."""
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, (list, tuple)) or getattr(value, "ndim", 0):
         value = value[0] if len(value) == 1 else tuple(value)
     return options.per_axis(name, value, rank, least)
 

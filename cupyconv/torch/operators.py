@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from cupyconv import runtime
 from cupyconv.planner import execute
@@ -101,6 +102,12 @@ def _allocate(size: int) -> Any:
     return _memory(torch.empty(size, dtype=torch.uint8, device="cuda"))
 
 
+def refuse_tangent(tensor: Tensor) -> None:
+    """A custom operator would drop it without a word."""
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        raise NotImplementedError("cupyconv.torch has no forward-mode derivatives.")
+
+
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     first, second, _, _, *ctx.geometry = inputs
     ctx.shapes = first.shape, second.shape
@@ -111,6 +118,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _differentiate(name: str, ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_tangent(gradient)
     first, second = ctx.saved_tensors
     passes = {
         "conv": [(grad_input, gradient, second), (grad_weight, first, gradient)],
