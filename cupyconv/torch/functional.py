@@ -119,7 +119,7 @@ def _rules(rank: int, stride: Sizes, padding: Sizes | str, dilation: Sizes) -> l
 
 def _per_axis(name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
     """PyTorch also repeats a sequence of one."""
-    if isinstance(value, (list, tuple)) or getattr(value, "ndim", 0):
+    if isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0:
         value = value[0] if len(value) == 1 else tuple(value)
     return options.per_axis(name, value, rank, least)
 
