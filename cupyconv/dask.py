@@ -12,8 +12,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import dask
 import dask.array as da
@@ -26,6 +27,8 @@ from cupyconv.problem import Problem, axis_order, describe
 from cupyconv.reference import source_cells
 
 __all__ = ["conv", "convolve"]
+
+MOST_PADDED = 3  # times its length. Past that an axis is mostly padding, and stays whole
 
 
 def conv(
@@ -54,55 +57,66 @@ def conv(
         return da.zeros_like(x, result.dtype, shape=result.shape)
 
     _, channels, *spatial = axis_order("x", problem.settings)
-    chunks, depths = list(x.chunks), {}
+    chunks, depths, padding = list(x.chunks), {}, list(problem.padding)
     chunks[channels] = (result.shape[channels],)
     x = x.rechunk({channels: -1})
     for index, axis in enumerate(spatial):
-        x, depths[axis], chunks[axis] = _padded(x, axis, problem, index)
-    unpadded: dict[str, Any] = {**options, "padding": 0, "boundary": "constant"}
-    work = functools.partial(_on_chunk, ops.conv, on_gpu, **unpadded)
+        cuts = _cuts(problem, index, x.chunks[axis])
+        chunks[axis] = cuts.outputs
+        if len(cuts.outputs) == 1:  # the call itself pads
+            x = x.rechunk({axis: -1})
+            continue
+        x = _padded(x, axis, cuts.places, problem.settings.boundary).rechunk({axis: cuts.inputs})
+        depths[axis], padding[index] = cuts.depth, (0, 0)
+    keywords: dict[str, Any] = {**options, "padding": tuple(padding)}
+    work = functools.partial(_on_chunk, ops.conv, on_gpu, **keywords)
     blocks = da.overlap.overlap(x, depths, "none", allow_rechunk=False)
     others = [_whole(array) for array in (w, bias) if array is not None]
     return da.map_blocks(work, blocks, *others, chunks=tuple(chunks), meta=meta, token="conv")
 
 
-def _padded(
-    x: Any, axis: int, problem: Problem, index: int
-) -> tuple[Any, tuple[int, int], tuple[int, ...]]:
-    """The cells that the filter reads along an axis, their halo, and the result's chunks.
+class _Cuts(NamedTuple):
+    """Of one axis. With its halo, each chunk starts at the first cell of one of its outputs."""
 
-    With its halo, each chunk starts at the first cell of one of its outputs.
-    """
+    places: range  # of the cells that the filter passes over, padding included
+    inputs: tuple[int, ...]  # the chunks of those
+    depth: tuple[int, int]  # their halo
+    outputs: tuple[int, ...]  # the chunks of the result
+
+
+def _cuts(problem: Problem, index: int, chunks: tuple[int, ...]) -> _Cuts:
+    """The chunks of x carry over as far as the stride allows, but none is thinner than a halo."""
     n, k, outputs = (array.shape[index + 2] for array in (problem.x, problem.w, problem.y))
     settings, (before, _) = problem.settings, problem.padding[index]
     stride, halo = settings.stride[index], (k - 1) * settings.dilation[index]
     length, lead = (outputs - 1) * stride + halo + 1, min(before, halo)
-
-    # The chunks of x carry over as far as the stride allows, but none may be thinner than a halo.
-    firsts, cuts, least = [0], [0], max(lead, halo - lead, 1)
-    for edge in itertools.accumulate(x.chunks[axis][:-1]):
+    firsts, starts, least = [0], [0], max(lead, halo - lead, 1)
+    for edge in itertools.accumulate(chunks[:-1] if length <= MOST_PADDED * n else ()):
         first = -((lead - before - edge) // stride)
-        cut = first * stride + lead
-        if firsts[-1] < first < outputs and cuts[-1] + least <= cut <= length - least:
+        start = first * stride + lead
+        if firsts[-1] < first < outputs and starts[-1] + least <= start <= length - least:
             firsts.append(first)
-            cuts.append(cut)
+            starts.append(start)
+    places = range(-before, length - before)
+    return _Cuts(places, _sizes(starts, length), (lead, halo - lead), _sizes(firsts, outputs))
 
-    def along(cells: Any) -> Any:
-        return x[(slice(None),) * axis + (cells,)]
+
+def _padded(x: Any, axis: int, places: range, boundary: str) -> Any:
+    """Not by `dask.array.pad`, whose reflections end with the array."""
+    n, others = x.shape[axis], (slice(None),) * axis
 
     def padding(places: range) -> Any:
-        if settings.boundary != "constant":
-            return along(source_cells(np.array(places), n, settings.boundary))
-        shape, chunks = ([*a[:axis], len(places), *a[axis + 1 :]] for a in (x.shape, x.chunks))
-        return da.zeros_like(x, shape=tuple(shape), chunks=tuple(chunks))
+        shape, chunks = ((*a[:axis], len(places), *a[axis + 1 :]) for a in (x.shape, x.chunks))
+        if boundary == "constant":
+            return da.zeros_like(x, shape=shape, chunks=chunks)
+        cells = source_cells(np.array(places), n, boundary)
+        slab = x[*others, cells.min() : cells.max() + 1].rechunk({axis: -1})
+        copy = operator.itemgetter((*others, cells - cells.min()))
+        return slab.map_blocks(copy, chunks=da.core.normalize_chunks(chunks, shape), meta=x._meta)
 
-    stop = length - before
-    pieces = [padding(places) for places in [range(-before, min(stop, 0))] if places]
-    pieces += [along(slice(max(stop, 0)))]
-    pieces += [padding(places) for places in [range(n, stop)] if places]
-    padded = da.concatenate(pieces, axis).rechunk({axis: _sizes(cuts, length)})
-    depth = (lead, halo - lead) if len(cuts) > 1 else (0, 0)
-    return padded, depth, _sizes(firsts, outputs)
+    ends = range(places.start, min(places.stop, 0)), range(n, places.stop)
+    before, after = ([padding(end)] if end else [] for end in ends)
+    return da.concatenate([*before, x[*others, : max(places.stop, 0)], *after], axis)
 
 
 def _sizes(starts: list[int], stop: int) -> tuple[int, ...]:
@@ -127,15 +141,16 @@ def convolve(
 
     shifts = np.broadcast_to(origin, input.ndim).tolist()
     halos = [k // 2 + abs(shift) for k, shift in zip(weights.shape, shifts, strict=True)]
-    input = input.rechunk({a: -1 for a, halo in enumerate(halos) if input.shape[a] <= 2 * halo})
+    if short := {a: -1 for a, halo in enumerate(halos) if input.shape[a] <= 2 * halo}:
+        input = input.rechunk(short)
     depth = tuple([halo * (n > 1) for halo, n in zip(halos, input.numblocks, strict=True)])
     # At the ends of the array a chunk's own mode is right, unless that wraps round.
     boundary = "periodic" if ndimage.BOUNDARIES[mode] == "wrap" else "none"
     work = functools.partial(_on_chunk, ndimage.convolve, on_gpu, **options)
-    blocks = da.overlap.overlap(input, depth, boundary)
+    blocks = da.overlap.overlap(input, depth, boundary) if any(depth) else input
     meta = np.empty_like(input._meta, dtype)
     whole = da.map_blocks(work, blocks, _whole(weights), meta=meta, token="convolve")
-    return da.overlap.trim_overlap(whole, depth, boundary)
+    return da.overlap.trim_overlap(whole, depth, boundary) if any(depth) else whole
 
 
 def _on_chunk(

@@ -87,7 +87,14 @@ def test_numpy_chunks_may_visit_the_gpu(device):
     assert_close(filtered, scipy.ndimage.convolve(x.astype("f8"), w[:1, :1]))
 
 
-def test_empty_arrays():
+def test_an_axis_that_is_mostly_padding_is_never_padded():
+    x, w, _ = operands((1, 2, 12), (1, 2, 3), "i8")
+    options = {"padding": "same", "dilation": 10**9, "boundary": "wrap"}
+    assert_close(computed(conv(da.from_array(x, 5), w, **options)), cc.conv(x, w, **options))
+
+
+def test_empty_arrays_and_scalars():
+    assert convolve(da.ones(()), 2.0).compute() == 2
     assert computed(conv(da.ones((0, 2, 9), chunks=4), np.ones((3, 2, 2)))).shape == (0, 3, 8)
     assert computed(convolve(da.ones((0, 9), chunks=4), np.ones((3, 2)))).shape == (0, 9)
 
