@@ -24,6 +24,7 @@ from cupyconv import ndimage, ops, runtime
 from cupyconv.arrays import Array
 from cupyconv.options import Options
 from cupyconv.problem import Problem, axis_order, describe
+from cupyconv.raw_kernels.parameters import ceil_div
 from cupyconv.reference import source_cells
 
 __all__ = ["conv", "convolve"]
@@ -92,7 +93,7 @@ def _cuts(problem: Problem, index: int, chunks: tuple[int, ...]) -> _Cuts:
     length, lead = (outputs - 1) * stride + halo + 1, min(before, halo)
     firsts, starts, least = [0], [0], max(lead, halo - lead, 1)
     for edge in itertools.accumulate(chunks[:-1] if length <= MOST_PADDED * n else ()):
-        first = -((lead - before - edge) // stride)
+        first = ceil_div(edge + before - lead, stride)
         start = first * stride + lead
         if firsts[-1] < first < outputs and starts[-1] + least <= start <= length - least:
             firsts.append(first)

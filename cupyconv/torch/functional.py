@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cupyconv import options
+from cupyconv.options import Pairs
 from cupyconv.shapes import AxisRule, axis_rules
 from cupyconv.torch import operators
 
@@ -29,7 +30,12 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
         precision: str = "full",
     ) -> Tensor:
         x, weight, bias = _operands(rank, input, weight, bias)
-        rules = _rules(rank, stride, padding, dilation)
+        pads = (
+            options.choice("padding", padding, options.PADDINGS)
+            if isinstance(padding, str)
+            else _pairs(padding, rank)
+        )
+        rules = _rules(rank, stride, pads, dilation)
         axes = zip(rules, x.shape[2:], weight.shape[2:], strict=True)
         shape = [x.shape[0], weight.shape[0], *[rule.outputs(n, k) for rule, n, k in axes]]
         geometry = _geometry(rules, x.shape, weight.shape)
@@ -53,7 +59,7 @@ def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
         precision: str = "full",
     ) -> Tensor:
         x, weight, bias = _operands(rank, input, weight, bias)
-        rules = _rules(rank, stride, _per_axis("padding", padding, rank, 0), dilation)
+        rules = _rules(rank, stride, _pairs(padding, rank), dilation)
         extra = _per_axis("output_padding", output_padding, rank, 0)
         shape, zeros = [x.shape[0], weight.shape[1] * groups], [0, 0]
         for rule, m, k, more in zip(rules, x.shape[2:], weight.shape[2:], extra, strict=True):
@@ -107,14 +113,14 @@ def _operands(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> list
     return tensors
 
 
-def _rules(rank: int, stride: Sizes, padding: Sizes | str, dilation: Sizes) -> list[AxisRule]:
+def _rules(rank: int, stride: Sizes, pads: Pairs | str, dilation: Sizes) -> list[AxisRule]:
     return axis_rules(
-        _per_axis("stride", stride, rank, 1),
-        _per_axis("dilation", dilation, rank, 1),
-        options.choice("padding", padding, options.PADDINGS)
-        if isinstance(padding, str)
-        else [(p, p) for p in _per_axis("padding", padding, rank, 0)],
+        _per_axis("stride", stride, rank, 1), _per_axis("dilation", dilation, rank, 1), pads
     )
+
+
+def _pairs(padding: Sizes, rank: int) -> Pairs:
+    return tuple([(p, p) for p in _per_axis("padding", padding, rank, 0)])
 
 
 def _per_axis(name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:

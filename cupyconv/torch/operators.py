@@ -7,6 +7,7 @@ All take (first, second, bias, shape, stride, padding, dilation, groups, boundar
 from __future__ import annotations
 
 import functools
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import ml_dtypes
@@ -65,17 +66,18 @@ def _compute(
         "boundary": boundary,
         "precision": precision,
     }
+    with _beside(first):
+        a, b, offsets, options["out"] = map(_array, (first, second, bias, result))
+        execute(name, a, b, offsets, tuple(shape), options)
+    return result
 
-    def run() -> Tensor:
-        *operands, options["out"] = map(_array, (first, second, bias, result))
-        execute(name, operands[0], operands[1], operands[2], tuple(shape), options)
-        return result
 
-    if not first.is_cuda:
-        return run()
-    device = first.get_device()
-    with runtime.as_guest(device, torch.cuda.current_stream(device), _allocate):
-        return run()
+def _beside(tensor: Tensor) -> AbstractContextManager[None]:
+    """On the tensor's GPU, if it has one, with PyTorch's stream and allocator."""
+    if not tensor.is_cuda:
+        return nullcontext()
+    device = tensor.get_device()
+    return runtime.as_guest(device, torch.cuda.current_stream(device), _allocate)
 
 
 def _array(tensor: Tensor | None) -> Any:
@@ -136,7 +138,6 @@ def _differentiate(name: str, ctx: Any, gradient: Tensor) -> tuple[Tensor | None
 
 
 def _define(name: str) -> Any:
-    """Not with `torch.library.custom_op`, whose checks cost as much as a small layer."""
     _library.define(name + SCHEMA, tags=torch.Tag.pt2_compliant_tag)
     for key in ("CUDA", "CPU"):
         _library.impl(name, functools.partial(_compute, name), key)
