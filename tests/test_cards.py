@@ -95,8 +95,8 @@ def compile_for(kernel, arch):
 
 @pytest.mark.parametrize(
     ("arch", "dtype", "precision"),
-    # sm_86 and sm_89 take the code of sm_80, within the limits of sm_120.
-    [(a, *form) for a in host.CARDS for form in (FORMATS[2:3] if a in (86, 89) else FORMATS)],
+    # sm_86 has the limits of sm_89, and takes the same code.
+    [(a, *form) for a in host.CARDS for form in (FORMATS[2:3] if a == 86 else FORMATS)],
 )
 def test_kernels_compile_and_fit(arch, dtype, precision):
     card = host.CARDS[arch]
