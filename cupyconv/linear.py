@@ -45,7 +45,8 @@ class Operator:
         result = describe("conv", (x, filters, None, None), None, self._options).result
         self.y_shape: Shape = result.shape
         self.dtype: np.dtype[Any] = result.dtype
-        self._w = runtime.copy(w)
+        with runtime.beside(w):
+            self._w = w.copy("K")
         self._preparations = Preparations(self._w)
 
     def __call__(self, x: Any, *, out: Any = None, alpha: complex = 1, beta: complex = 0) -> Any:

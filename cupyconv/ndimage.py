@@ -116,7 +116,8 @@ def _run(input: Any, weights: Any, output: Any, request: tuple[Any, ...]) -> Any
         form = None
     order, conv = form or _form(arrays, *options.freeze(request))
     if 0 in shape:
-        return np.empty_like(input, dtype) if out is None else output
+        with runtime.beside(input):
+            return np.empty_like(input, dtype) if out is None else output
 
     y = conv(input, weights.transpose(order) if order else weights, out)
     return y if out is None else output

@@ -172,9 +172,10 @@ def execute(
 
     inputs = first, second, bias
     if endangered := program.endangered(inputs, out):
-        first, second, bias = (
-            runtime.copy(a) if i in endangered else a for i, a in enumerate(inputs)
-        )
+        with runtime.as_scratch(out):
+            first, second, bias = (
+                a.copy("K") if i in endangered else a for i, a in enumerate(inputs)
+            )
         program = program_for(name, first, second, bias, out, shape, blends, options)
     program.run(first, second, bias, out, alpha, beta)
     return given_out

@@ -10,7 +10,7 @@ import hashlib
 import statistics
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -78,17 +78,23 @@ def is_on_device(array: Any) -> bool:
     return type(array) is not np.ndarray
 
 
-def upload(array: Any, beside: Any) -> Any:
-    with beside.device:
+def upload(array: Any, neighbour: Any) -> Any:
+    with neighbour.device:
         return cupy.asarray(array)
 
 
-def copy(array: Any) -> Any:
-    """In the same memory order, and on the same GPU; by itself CuPy would use the current one."""
-    if not is_on_device(array):
-        return array.copy("K")
-    with on_device(signature(array)[3]):
-        return array.copy("K")
+def beside(array: Any) -> AbstractContextManager[Any]:
+    """Work on the array's GPU, if it has one. By itself CuPy would use the current one."""
+    return on_device(signature(array)[3]) if is_on_device(array) else nullcontext()
+
+
+@contextmanager
+def as_scratch(array: Any) -> Iterator[None]:
+    """Work beside the array, and give new arrays the lifetime of `scratch`."""
+    with beside(array):
+        captured = is_on_device(array) and is_capturing()
+        with cupy.cuda.using_allocator(cupy.cuda.malloc_async) if captured else nullcontext():
+            yield
 
 
 def wait(array: Any) -> None:

@@ -123,9 +123,12 @@ class _Form(NamedTuple):
     def operands(self, in1: Any, in2: Any) -> tuple[Any, Any]:
         x, w = (in2, in1) if self.swapped else (in1, in2)
         x, w = x[self.x_index] if self.x_index else x, w[self.w_index] if self.w_index else w
-        if self.order:
-            x, w = self.reshaped(x.transpose(self.order), w.transpose(self.order))
-        return x.conj() if self.conjugates_x else x, w
+        if not (self.order or self.conjugates_x):
+            return x, w
+        with runtime.as_scratch(x):  # either step may copy
+            if self.order:
+                x, w = self.reshaped(x.transpose(self.order), w.transpose(self.order))
+            return x.conj() if self.conjugates_x else x, w
 
     def reshaped(self, x: Any, w: Any) -> tuple[Any, Any]:
         return x.reshape(self.conv.x_shape), w.reshape(self.conv.w_shape)
@@ -136,7 +139,8 @@ def _run(in1: Any, in2: Any, request: _Request) -> Any:
     form = _form(in1.shape, in2.shape, in1.dtype, in2.dtype, request)
     conv = form.conv
     if not conv.options:
-        return np.zeros_like(in1, form.dtype, shape=conv.shape)
+        with runtime.beside(in1):
+            return np.zeros_like(in1, form.dtype, shape=conv.shape)
     y = conv(*form.operands(in1, in2))
     if form.order:
         return y.transpose(np.argsort(form.order).tolist())

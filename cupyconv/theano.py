@@ -20,7 +20,7 @@ import numpy as np
 
 from cupyconv import options, runtime
 from cupyconv.options import PerAxis, Recipe
-from cupyconv.planner import execute
+from cupyconv.planner import execute, program_for
 from cupyconv.shapes import axis_rules
 
 OWN_KERNELS = Recipe(options.OWN_KERNELS)
@@ -281,12 +281,15 @@ def _dnn(
     arithmetic = dtype.name if precision == "as_input" else precision
     if name != "conv" and arithmetic == "float16":
         raise TypeError("a gradient cannot be summed in float16. Pass precision='as_input_f32'.")
-    # Narrower arithmetic than the default gains nothing, and is not used.
-    if precision == "float64":
-        first = first.astype(np.float64, copy=False)
     keywords = _geometry(rank, border_mode, subsample, dilation, num_groups)
     keywords |= {"flip": _flips(conv_mode), "algo": "cudnn"}
-    return execute(name, first, second, None, shape, keywords).astype(dtype, copy=False)
+    # Narrower arithmetic than the default gains nothing, and is not used.
+    if precision != "float64" or dtype == np.float64:
+        return execute(name, first, second, None, shape, keywords)
+    with runtime.as_scratch(first):
+        wide = execute(name, first.astype(np.float64), second, None, shape, keywords)
+    with runtime.beside(wide):
+        return wide.astype(dtype)
 
 
 def deconv(
@@ -325,17 +328,20 @@ def conv3D(V: Any, W: Any, b: Any, d: PerAxis) -> Any:
 
 def convTransp3D(W: Any, b: Any, d: PerAxis, H: Any, RShape: Any = None) -> Any:
     """The gradient of `conv3D` for `V`, plus `b` (C,). `RShape` may enlarge the spatial size."""
-    b = runtime.adopt(b)
-    least = execute("conv_transpose", _data(H, 3), W, b, None, {"stride": d, "channels_last": True})
-    sizes = options.freeze(RShape)
+    arrays, sizes = (_data(H, 3), runtime.adopt(W), runtime.adopt(b)), options.freeze(RShape)
+    keywords = {"stride": d, "channels_last": True}
+    least = program_for("conv_transpose", *arrays, None, None, False, keywords).problem.result
     if sizes is None or sizes[0] == -1 or sizes == least.shape[1:4]:
-        return least
+        return execute("conv_transpose", *arrays, None, keywords)
     sizes = options.per_axis("RShape", sizes, 3, least=0)
     if any(size < needed for size, needed in zip(sizes, least.shape[1:4], strict=True)):
         raise ValueError(f"RShape must be at least {least.shape[1:4]}, not {sizes}.")
-    result = np.empty_like(least, shape=(len(least), *sizes, len(b)), order="C")
-    result[...] = b
-    result[tuple(map(slice, least.shape))] = least
+    with runtime.beside(arrays[0]):
+        shape = (least.shape[0], *sizes, least.shape[4])
+        result = np.empty_like(arrays[0], least.dtype, order="C", shape=shape)
+        result[...] = arrays[2]
+    keywords["out"] = result[tuple(map(slice, least.shape))]
+    execute("conv_transpose", *arrays, None, keywords)
     return result
 
 
@@ -412,7 +418,8 @@ def _pool_last_axes(
         )
     leading = x.shape[:-rank]
     if len(leading) != 2:
-        x = x.reshape(math.prod(leading), 1, *x.shape[-rank:])
+        with runtime.as_scratch(x):  # a view may need a copy
+            x = x.reshape(math.prod(leading), 1, *x.shape[-rank:])
     y = _pool(x, ws, stride, pad, mode, ceil_mode=not ignore_border, algo="auto")
     return y.reshape(*leading, *y.shape[2:])
 

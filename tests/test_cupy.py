@@ -82,6 +82,29 @@ def test_a_graph_outlives_the_caches(device, algo):
         assert [out.get().tobytes() for out in outs] == serial
 
 
+def test_a_graph_owns_the_copies_that_its_calls_make(device):
+    cp = runtime.cupy
+    with cp.cuda.Stream(non_blocking=True) as stream:
+        x, w, _ = map(device.put, operands(X, W))
+        short, long = (cp.arange(size).astype("F") * 1j for size in (9, 5000))
+        calls = [
+            lambda: cc.signal.correlate(short, long),
+            lambda: cc.signal.fftconvolve(x.T, x.T[:, :3], axes=1),
+            lambda: cc.theano.pool_2d(x.reshape(4, 4, 8, 20, 24)[:, :3, :5], (2, 2), True),
+            lambda: cc.conv(x, w, padding=1, out=x),
+        ]
+        original = x.copy()
+        serial = [work().get().tobytes() for work in calls]
+        x[...] = original
+        with cp.cuda.using_allocator((pool := cp.cuda.MemoryPool()).malloc):
+            stream.begin_capture()
+            results = [work() for work in calls]
+            graph = stream.end_capture()
+        assert pool.free_bytes() == 0  # or the graph would write to memory that is on offer
+        graph.launch()
+        assert [result.get().tobytes() for result in results] == serial
+
+
 def test_threads_on_their_own_streams_give_the_serial_bits(device, algo):
     def work(seed):
         with runtime.cupy.cuda.Stream(non_blocking=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from typing import Any
 
 
 @functools.cache
@@ -12,3 +13,10 @@ def load(name: str) -> ctypes.CDLL:
     from cuda.pathfinder import load_nvidia_dynamic_lib  # comes with CuPy
 
     return ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
+
+
+def call(library: str, function: str, *arguments: Any) -> int:
+    """The status that a C function returns. An integer goes as an `int`, a tuple as an array."""
+    values = [(ctypes.c_int * len(a))(*a) if isinstance(a, tuple) else a for a in arguments]
+    status: int = getattr(load(library), function)(*values)
+    return status

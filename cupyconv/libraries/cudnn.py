@@ -195,8 +195,7 @@ class BuiltPooling:
         descriptor = ctypes.c_void_p()
         _call(f"cudnnCreate{kind}Descriptor", ctypes.byref(descriptor))
         weakref.finalize(self, _call, f"cudnnDestroy{kind}Descriptor", descriptor)
-        values = [f if isinstance(f, int) else (ctypes.c_int * len(f))(*f) for f in fields]
-        _call(f"cudnnSet{kind}NdDescriptor", descriptor, *values)
+        _call(f"cudnnSet{kind}NdDescriptor", descriptor, *fields)
         return descriptor
 
     def run(self, addresses: list[int]) -> None:
@@ -207,7 +206,7 @@ class BuiltPooling:
 
 
 def _call(name: str, *arguments: Any) -> None:
-    library = libraries.load("cudnn")
-    if status := getattr(library, name)(*arguments):
-        library.cudnnGetErrorString.restype = ctypes.c_char_p
-        raise RuntimeError(f"{name}: {library.cudnnGetErrorString(status).decode()}")
+    if status := libraries.call("cudnn", name, *arguments):
+        describe = libraries.load("cudnn").cudnnGetErrorString
+        describe.restype = ctypes.c_char_p
+        raise RuntimeError(f"{name}: {describe(status).decode()}")

@@ -124,7 +124,7 @@ def replacements(card):
         "current_device": lambda: 0,
         "on_device": lambda device: contextlib.nullcontext(),
         "card": lambda device: card,
-        "upload": lambda array, beside: asarray(array),
+        "upload": lambda array, neighbour: asarray(array),
         "empty": empty,
         "scratch": lambda size: empty(size, np.uint8, None, size),
         "is_capturing": lambda: False,
