@@ -29,10 +29,10 @@ class Stream(NamedTuple):
     w_shape: tuple[int, ...]
     groups: int = 1
 
-    def rows(self, precision: str, direction: str) -> Iterator[Row]:
+    def rows(self, precision: str, direction: str, count: int = SIZES) -> Iterator[Row]:
         taps, rng = self.w_shape[2:], np.random.default_rng(0)
         ones, padding = (1,) * len(taps), tuple(k // 2 for k in taps)
-        sizes = rng.integers(self.least, self.most, (SIZES, len(self.least)), endpoint=True)
+        sizes = rng.integers(self.least, self.most, (count, len(self.least)), endpoint=True)
         for batch, *sides in dict.fromkeys(map(tuple, sizes.tolist())):
             shapes = (batch, self.groups * self.w_shape[1], *sides), self.w_shape
             kind = "stream", self.name, precision, "first", direction
