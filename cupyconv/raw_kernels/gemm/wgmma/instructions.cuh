@@ -35,7 +35,7 @@ DEVICE void arrive(u32 barrier) {
 DEVICE void wait_for_phase(u32 barrier, int parity) {
   asm volatile(
       "{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-      "@!done bra.uni AGAIN;}" ::"r"(barrier),
+      "@!done bra AGAIN;}" ::"r"(barrier),
       "r"(parity)
       : "memory");
 }
