@@ -78,13 +78,13 @@ def test_first_and_second_derivatives(place, function, options, dtype):
 
 def test_the_operators_keep_pytorchs_rules(place):
     x, w, dy = tensors(place, (2, 2, 5, 4), (3, 2, 3, 3), (2, 3, 3, 2))
-    geometry = [1, 1], [0] * 4, [1, 1], 1, "constant", "full"
+    settings = operators.packed([(1, 1, 0, 0)] * 2, 1, "constant", "full")
     for operator, first, second, result in [
         (operators.conv, x, w, dy),
         (operators.grad_input, dy, w, x),
         (operators.grad_weight, x, dy, w),
     ]:
-        arguments = first, second, None, result.shape, *geometry
+        arguments = first, second, None, result.shape, settings
         checks = "test_schema", "test_autograd_registration", "test_faketensor"
         assert set(torch.library.opcheck(operator, arguments, test_utils=checks).values()) == {
             "SUCCESS"

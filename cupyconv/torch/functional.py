@@ -38,8 +38,10 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
         rules = _rules(rank, stride, pads, dilation)
         axes = zip(rules, x.shape[2:], weight.shape[2:], strict=True)
         shape = [x.shape[0], weight.shape[0], *[rule.outputs(n, k) for rule, n, k in axes]]
-        geometry = _geometry(rules, x.shape, weight.shape)
-        y = operators.conv(x, weight, bias, _sane(shape), *geometry, groups, boundary, precision)
+        settings = operators.packed(
+            _axes(rules, x.shape, weight.shape), groups, boundary, precision
+        )
+        y = operators.conv(x, weight, bias, _sane(shape), settings)
         return y if input.ndim == y.ndim else y.squeeze(0)
 
     return _named(function, f"conv{rank}d", "`boundary` and `precision` are")
@@ -69,11 +71,11 @@ def _transposed_convolution(rank: int) -> Callable[..., Tensor]:
             zeros = [0, more // rule.stride, *zeros]
         # A result that is longer by a whole stride belongs to a longer input.
         x = torch.nn.functional.pad(x, zeros) if any(zeros) else x
-        geometry = _geometry(rules, shape, weight.shape)
-        # Ours is the adjoint, and PyTorch's does not conjugate.
-        y = operators.grad_input(
-            x, weight.conj(), bias, _sane(shape), *geometry, groups, "constant", precision
+        settings = operators.packed(
+            _axes(rules, shape, weight.shape), groups, "constant", precision
         )
+        # Ours is the adjoint, and PyTorch's does not conjugate.
+        y = operators.grad_input(x, weight.conj(), bias, _sane(shape), settings)
         return y if input.ndim == y.ndim else y.squeeze(0)
 
     return _named(function, f"conv_transpose{rank}d", "`precision` is")
@@ -130,9 +132,9 @@ def _per_axis(name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
     return options.per_axis(name, value, rank, least)
 
 
-def _geometry(rules: list[AxisRule], x: Sequence[int], w: Sequence[int]) -> list[list[int]]:
-    pads = [p for rule, n, k in zip(rules, x[2:], w[2:], strict=True) for p in rule.pads(n, k)]
-    return [[rule.stride for rule in rules], pads, [rule.dilation for rule in rules]]
+def _axes(rules: list[AxisRule], x: Sequence[int], w: Sequence[int]) -> list[tuple[int, ...]]:
+    sizes = zip(rules, x[2:], w[2:], strict=True)
+    return [(rule.stride, rule.dilation, *rule.pads(n, k)) for rule, n, k in sizes]
 
 
 def _sane(shape: list[int]) -> list[int]:

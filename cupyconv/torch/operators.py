@@ -1,7 +1,7 @@
 """The three passes as `torch.library` operators. The derivatives of each are the other two.
 
-All take (first, second, bias, shape, stride, padding, dilation, groups, boundary, precision).
-`shape` is the result's, and `padding` has each axis's amounts before and after.
+All take (first, second, bias, shape, settings). `shape` is the result's. The settings are `packed`
+into one list, because PyTorch's own time for a call grows with the square of its arguments.
 """
 
 from __future__ import annotations
@@ -17,12 +17,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from cupyconv import runtime
+from cupyconv.caches import cached
+from cupyconv.options import BOUNDARIES, PRECISIONS, choice, integer
 from cupyconv.planner import execute
 
-SCHEMA = (
-    "(Tensor first, Tensor second, Tensor? bias, SymInt[] shape, SymInt[] stride, "
-    "SymInt[] padding, SymInt[] dilation, SymInt groups, str boundary, str precision) -> Tensor"
-)
+SCHEMA = "(Tensor first, Tensor second, Tensor? bias, SymInt[] shape, SymInt[] settings) -> Tensor"
 DTYPES = {
     getattr(torch, dtype.name): dtype
     for dtype in map(np.dtype, [ml_dtypes.bfloat16, *"efdFDBbhiq"])
@@ -30,6 +29,28 @@ DTYPES = {
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 _library = torch.library.Library("cupyconv", "DEF")
+
+
+def packed(axes: list[tuple[int, ...]], groups: int, boundary: str, precision: str) -> list[int]:
+    """Each axis has its stride, its dilation, and its padding before and after."""
+    return [
+        integer("groups", groups, least=1),
+        BOUNDARIES.index(choice("boundary", boundary, BOUNDARIES)),
+        PRECISIONS.index(choice("precision", precision, PRECISIONS)),
+        *[number for axis in axes for number in axis],
+    ]
+
+
+@cached(512)
+def _unpacked(groups: int, boundary: int, precision: int, *axes: int) -> dict[str, Any]:
+    return {
+        "stride": axes[::4],
+        "dilation": axes[1::4],
+        "padding": tuple(zip(axes[2::4], axes[3::4], strict=True)),
+        "groups": groups,
+        "boundary": BOUNDARIES[boundary],
+        "precision": PRECISIONS[precision],
+    }
 
 
 def _result(
@@ -50,25 +71,12 @@ def _compute(
     second: Tensor,
     bias: Tensor | None,
     shape: list[int],
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    groups: int,
-    boundary: str,
-    precision: str,
+    settings: list[int],
 ) -> Tensor:
     result = _result(first, second, bias, shape)
-    options = {
-        "stride": tuple(stride),
-        "padding": tuple(zip(padding[::2], padding[1::2], strict=True)),
-        "dilation": tuple(dilation),
-        "groups": groups,
-        "boundary": boundary,
-        "precision": precision,
-    }
     with _beside(first):
-        a, b, offsets, options["out"] = map(_array, (first, second, bias, result))
-        execute(name, a, b, offsets, tuple(shape), options)
+        a, b, offsets, out = map(_array, (first, second, bias, result))
+        execute(name, a, b, offsets, tuple(shape), dict(_unpacked(*settings), out=out))
     return result
 
 
@@ -111,7 +119,7 @@ def refuse_tangent(tensor: Tensor) -> None:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    first, second, _, _, *ctx.geometry = inputs
+    first, second, _, _, ctx.settings = inputs
     ctx.shapes = first.shape, second.shape
     # Each operand is needed only for the other's gradient.
     ctx.save_for_backward(
@@ -128,13 +136,13 @@ def _differentiate(name: str, ctx: Any, gradient: Tensor) -> tuple[Tensor | None
         "conv_grad_weight": [(grad_input, second, gradient), (conv, first, gradient)],
     }[name]
     results = [
-        operator(a, b, None, shape, *ctx.geometry) if needed else None
+        operator(a, b, None, shape, ctx.settings) if needed else None
         for (operator, a, b), shape, needed in zip(
             passes, ctx.shapes, ctx.needs_input_grad, strict=False
         )
     ]
     bias = gradient.sum([0, *range(2, gradient.ndim)]) if ctx.needs_input_grad[2] else None
-    return *results, bias, *[None] * (1 + len(ctx.geometry))
+    return *results, bias, None, None
 
 
 def _define(name: str) -> Any:
