@@ -98,5 +98,5 @@ class _Fused:
                 return own._candidate(offer)
         if usual or not (offer := own._search.from_stock()):
             return None
-        kept = offer.seconds <= min(STOCK_SLACK * due, due + MOST_LOST)
-        return own._candidate(offer) if kept else None
+        overdue = offer.seconds > min(STOCK_SLACK * due, due + MOST_LOST)
+        return own._candidate(offer)._replace(overdue=overdue)

@@ -191,7 +191,8 @@ class Correlation:
             raise UnsupportedError("takes up to 3 spatial axes")
 
     def in_three_axes(self) -> Correlation:
-        return replace(self, axes=(Axis(),) * (3 - len(self.axes)) + self.axes)
+        missing = 3 - len(self.axes)
+        return replace(self, axes=(Axis(),) * missing + self.axes) if missing > 0 else self
 
     @functools.cached_property
     def swapped(self) -> Correlation:
