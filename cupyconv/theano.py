@@ -331,7 +331,7 @@ def convTransp3D(W: Any, b: Any, d: PerAxis, H: Any, RShape: Any = None) -> Any:
     arrays, sizes = (_data(H, 3), runtime.adopt(W), runtime.adopt(b)), options.freeze(RShape)
     keywords = {"stride": d, "channels_last": True}
     least = program_for("conv_transpose", *arrays, None, None, False, keywords).problem.result
-    if sizes is None or sizes[0] == -1 or sizes == least.shape[1:4]:
+    if sizes in (None, least.shape[1:4]) or (isinstance(sizes, tuple) and sizes[:1] == (-1,)):
         return execute("conv_transpose", *arrays, None, keywords)
     sizes = options.per_axis("RShape", sizes, 3, least=0)
     if any(size < needed for size, needed in zip(sizes, least.shape[1:4], strict=True)):

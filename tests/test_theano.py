@@ -134,6 +134,8 @@ def test_channels_last_pair(device):
         assert_close(device.get(theano.convTransp3D(*args, shape)), wanted)
     with pytest.raises(ValueError, match=r"at least \(6, 7, 8\)"):
         theano.convTransp3D(*args, (5, 7, 8))
+    with pytest.raises(ValueError, match="has 0 entries"):
+        theano.convTransp3D(*args, [])
 
 
 def test_dnn_pool_has_a_stride_of_one(device, any_cudnn):

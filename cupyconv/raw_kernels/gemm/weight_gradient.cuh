@@ -67,7 +67,7 @@ struct Tile {
 struct Epilogue {
   SumTile<ROWS, COLUMNS> tile;
   i64 offsets[COLUMNS];  // of each in dw
-  int places[COLUMNS];   // where each of the block's columns goes; spare ones, to the padding
+  int places[COLUMNS];   // where each of the block's columns goes; COLUMNS for a spare one
 };
 
 // A complex product dy * conj(x) is put together from its four real ones.

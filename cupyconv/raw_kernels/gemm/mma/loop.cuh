@@ -97,11 +97,13 @@ struct MmaLoop {
   }
 
   // Writes the warp's sums into the block's tile, each column at `place_of(column)`.
-  template <class Tile, class PlaceOf>
+  // With SPARES, a column whose place is past the tile is left out.
+  template <bool SPARES = false, class Tile, class PlaceOf>
   DEVICE void spill(Tile& tile, PlaceOf place_of) const {
 #pragma unroll
     for (int j = 0; j < 2 * COLUMN_TILES; ++j) {
       int place = place_of(first_column_of_warp() + j / 2 * 8 + lane_id() % 4 * 2 + j % 2);
+      if (SPARES && place >= COLUMNS) continue;
 #pragma unroll
       for (int i = 0; i < 2 * ROW_TILES; ++i)
         tile(first_row_of_warp() + 8 * i + lane_id() / 4, place) =

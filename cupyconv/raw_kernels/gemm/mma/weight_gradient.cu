@@ -68,7 +68,7 @@ KERNEL(gemm_weight_gradient, THREADS, BLOCKS_PER_SM) {
   Epilogue& e = *reinterpret_cast<Epilogue*>(dynamic_shared());
   job.list_columns(p, e);
   __syncthreads();
-  loop.spill(e.tile, [&](int column) { return e.places[column]; });
+  loop.spill<true>(e.tile, [&](int column) { return e.places[column]; });
   __syncthreads();
   job.write(p, e, y, p.scalars);
 }

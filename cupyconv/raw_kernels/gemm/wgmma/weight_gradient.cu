@@ -78,6 +78,7 @@ DEVICE void consume(const Params& p, Y* dw, u8* marks) {
 #pragma unroll
   for (int half = 0; half < 2 * TILES; ++half) {
     int column = e.places[8 * (first_slot(half / 2) + half % 2) + lane_id() / 4];
+    if (column >= COLUMNS) continue;
 #pragma unroll
     for (int i = 0; i < ROWS / 4; ++i)
       e.tile(i / 2 * 8 + lane_id() % 4 * 2 + i % 2, column) =
