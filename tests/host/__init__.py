@@ -29,6 +29,9 @@ FLAGS = [
     *["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"],  # as a GPU would fault
 ]
 LIBRARIES = ["-nodefaultlibs", "-lgcc", "-lc"]  # linking the others takes a quarter of a build
+RACE_FLAGS = ["-DFINDS_RACES", "-g1"]
+# races.cpp takes the place of its library, which -nodefaultlibs keeps out.
+SANITIZER = ["-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]
 GUARD = 4096  # bytes around each array, all ones: NaN if read, and checked after every launch
 
 CARDS = {
@@ -78,21 +81,27 @@ def build(code, *options):
 
 
 @functools.cache
-def machine():
+def machine(*options):
     """An object file. Its name changes with any file here, and so then do those of the kernels."""
     files = sorted([*HERE.glob("*.h"), *HERE.glob("*.cpp")])
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-    return build(f'// {digest}\n#include "machine.cpp"\n', "-O3", "-c")
+    return build(f'// {digest}\n#include "machine.cpp"\n', "-O3", "-c", *options)
 
 
 @functools.cache
 def load(kernel, device):
+    return compiled(kernel, finds_races=bool(os.getenv("CUPYCONV_TEST_RACES")))
+
+
+def compiled(kernel, finds_races):
     code, options = runtime.source(kernel)
     headers = "".join(f'#include "{name}"\n' for name in HEADERS[: 1 + kernel.needs_wgmma])
     code = f"{headers}{code}\nHOST_ENTRY({kernel.name})\n"
     options = [option for option in options if not option.startswith("-arch")]
     # Most kernels take longer to build than to run, and -Og builds sooner than -O1.
-    library = build(code, *options, "-Og", "-shared", machine(), *LIBRARIES)
+    racing = RACE_FLAGS * finds_races
+    options += ["-Og", *racing, *SANITIZER * finds_races]
+    library = build(code, *options, "-shared", machine(*racing), *LIBRARIES)
     entry = ctypes.PyDLL(library).launch  # keeps the GIL: the fibres are global
     entry.restype = ctypes.c_char_p
 

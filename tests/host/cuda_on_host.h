@@ -8,9 +8,11 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __shared__ static
+#define ATOMIC [[gnu::no_sanitize_thread]]
 
 static bool __syncthreads_or(bool vote) {
   static bool any;
+  RACES(ignore(&any, sizeof any));
   any = vote || (any && threadIdx.x > 0);  // thread 0 arrives first
   __syncthreads();
   bool result = any;
@@ -48,8 +50,8 @@ inline double __dmul_rn(double a, double b) {
 
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline int __clz(int bits) { return __builtin_clz(bits); }
-inline void atomicMax(unsigned* to, unsigned value) { *to = value > *to ? value : *to; }
-inline void atomicOr(unsigned* to, unsigned bits) { *to |= bits; }
+ATOMIC inline void atomicMax(unsigned* to, unsigned value) { *to = value > *to ? value : *to; }
+ATOMIC inline void atomicOr(unsigned* to, unsigned bits) { *to |= bits; }
 inline float __uint_as_float(unsigned bits) { return host::bits_as<float>(bits); }
 inline unsigned __float_as_uint(float value) { return host::bits_as<unsigned>(value); }
 inline int __double2loint(double value) { return host::bits_as<long long>(value); }
@@ -74,11 +76,11 @@ inline T& shared_at(int address) {
 }
 template <int BYTES>
 static void load_words(int address, unsigned* to) {
-  memcpy(to, host::shared_unit(address, BYTES), BYTES);
+  host::read(to, host::shared_unit(address, BYTES), BYTES);
 }
 template <int BYTES>
 static void store_words(int address, const unsigned* from) {
-  memcpy(host::shared_unit(address, BYTES), from, BYTES);
+  host::write(host::shared_unit(address, BYTES), from, BYTES);
 }
 template <class T>
 inline T opaque(T value) {

@@ -5,6 +5,10 @@
 #include <stdlib.h>
 #include <ucontext.h>
 
+#ifdef FINDS_RACES
+#include "races.cpp"
+#endif
+
 host::Index threadIdx, blockIdx;
 
 namespace host {
@@ -64,6 +68,7 @@ const char* launch(void (*entry)(), unsigned blocks, int thread_count, int dynam
   static char* stacks;
   static ucontext_t context;
   stacks = static_cast<char*>(malloc(size_t(threads) * STACK_BYTES));
+  RACES(start_launch(stacks, size_t(threads) * STACK_BYTES));
   for (threadIdx.x = 0; int(threadIdx.x) < threads; ++threadIdx.x) {
     getcontext(&context);
     context.uc_stack = {stacks + threadIdx.x * STACK_BYTES, 0, STACK_BYTES};
@@ -72,6 +77,7 @@ const char* launch(void (*entry)(), unsigned blocks, int thread_count, int dynam
   }
   for (blockIdx.x = 0; blockIdx.x < blocks && !failure; ++blockIdx.x) {
     memset(shared, 0xff, shared_bytes + 1024), finished = 0;
+    RACES(start_block());
     for (int t = 0; t < threads; ++t)
       fibres[t].block_barriers = fibres[t].warp_barriers = fibres[t].copy_count = 0;
     if (!_setjmp(launcher)) threadIdx.x = 0, _longjmp(fibres[0].state, 1);
@@ -81,6 +87,7 @@ const char* launch(void (*entry)(), unsigned blocks, int thread_count, int dynam
     for (int i = 0; i < 1024; ++i)
       if (shared[shared_bytes + i] != char(0xff)) failure = "a write past the end of shared memory";
   }
+  RACES(end_launch());
   free(stacks);
   return failure;
 }
@@ -88,12 +95,12 @@ const char* launch(void (*entry)(), unsigned blocks, int thread_count, int dynam
 void load_if(int bytes, bool present, long long address, unsigned* to, unsigned long long fill) {
   for (int i = 0; 4 * i < bytes; ++i) to[i] = present ? 0 : fill >> i % 2 * 32;
   if (present && address % bytes) fail("a misaligned load");
-  if (present) memcpy(to, reinterpret_cast<void*>(address), bytes);
+  if (present) read(to, reinterpret_cast<void*>(address), bytes);
 }
 
 void store(int bytes, long long address, const unsigned* from) {
   if (address % bytes) fail("a misaligned store");
-  memcpy(reinterpret_cast<void*>(address), from, bytes);
+  write(reinterpret_cast<void*>(address), from, bytes);
 }
 
 void copy_async(int bytes, unsigned to, const void* from, bool present) {
@@ -102,11 +109,12 @@ void copy_async(int bytes, unsigned to, const void* from, bool present) {
   if (!present) from = zeros;
   if (me.copy_count == MAX_COPIES || size_t(from) % bytes) fail("a bad asynchronous copy");
   me.copies[me.copy_count++] = {shared_unit(to, bytes), from, bytes};
+  RACES(access(shared + to, bytes, races::WRITE));  // it may land at any time until the wait
 }
 
 void load_matrices(int count, bool transpose, unsigned* to, unsigned address) {
   Lane& me = lanes[threadIdx.x];
-  if (threadIdx.x % 32 < 8 * count) memcpy(me.a, shared_unit(address), 16);
+  if (threadIdx.x % 32 < 8 * count) read(me.a, shared_unit(address), 16);
   me.sums = to;
   with_whole_warp([=](Lane* warp) {
     for (int lane = 0; lane < 32; ++lane)
@@ -165,18 +173,23 @@ static void mma(Sum* d, const Word* a, const Word* b, Read read) {
 
 void __syncthreads() {
   ++host::fibres[threadIdx.x].block_barriers;
+  RACES(arrive(0));
+  if (int(threadIdx.x) == host::threads - 1) RACES(complete(0));
   host::switch_to((threadIdx.x + 1) % host::threads);
+  RACES(pass(0));
 }
 
 void __syncwarp() {
   host::with_whole_warp([](host::Lane*) {});
+  RACES(sync_warp());
 }
 
 void wait_for_copies() {
   host::Fibre& me = host::fibres[threadIdx.x];
   while (me.copy_count > 0) {
     const host::Copy& copy = me.copies[--me.copy_count];
-    memcpy(copy.to, copy.from, copy.bytes);
+    RACES(access(copy.from, copy.bytes, races::READ));
+    host::write(copy.to, copy.from, copy.bytes);
   }
 }
 

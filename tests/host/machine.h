@@ -5,6 +5,8 @@
 #include <string.h>
 
 #pragma GCC visibility push(hidden)
+#include "races.h"
+
 namespace host {
 constexpr int MAX_THREADS = 1024, MAX_COPIES = 2048;
 struct Index {
@@ -56,6 +58,16 @@ static void with_whole_warp(Instruction instruction) {
   if (!completes_warp()) return switch_to(threadIdx.x + 1);
   instruction(lanes + (threadIdx.x & ~31));
   switch_to(threadIdx.x & ~31);
+}
+
+// Copies from or to the GPU's memory.
+[[gnu::always_inline]] inline void read(void* to, const void* from, int bytes) {
+  RACES(access(from, bytes, races::READ));
+  memcpy(to, from, bytes);
+}
+[[gnu::always_inline]] inline void write(void* to, const void* from, int bytes) {
+  RACES(access(to, bytes, races::WRITE));
+  memcpy(to, from, bytes);
 }
 
 template <class To, class From>
