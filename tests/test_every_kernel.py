@@ -53,7 +53,8 @@ def convolution(device, name, direction, dtype):
     """The problem, its two operands on the device, and x, w and dy on the host."""
     algo, x_shape, w_shape, options, last = CONVOLUTIONS[name]
     arrays = operands(x_shape, w_shape, dtype, **options)
-    if direction != "grad_weight":  # so that the kernels that repair it have work
+    # So that the kernels that repair it have work. It would make the bank's reference slow.
+    if direction != "grad_weight" and name != "bank":
         arrays[0].flat[0] = arrays[2].flat[0] = np.nan
     placed = [channels_last_view(device, a) if last else device.put(a) for a in arrays]
     function, *args = arguments(direction, *placed)

@@ -166,9 +166,8 @@ def test_a_tangent_is_refused_in_the_backward_pass_too(place):
 def test_work_goes_to_pytorchs_stream_memory_and_graphs(place):
     if place != "cuda":
         pytest.skip("this PyTorch has no CUDA")
-    x, w = (
-        t.detach() for t in tensors(place, (4, 32, 20, 24), (32, 32, 3, 3), dtype=torch.float32)
-    )
+    shapes = (8, 64, 40, 48), (64, 64, 3, 3)  # large enough for gemm, which takes scratch
+    x, w = (t.detach() for t in tensors(place, *shapes, dtype=torch.float32))
     wanted = ours.conv2d(2 * x, w)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
