@@ -5,6 +5,7 @@ CuPy is imported when a GPU array first arrives, so the package works without it
 
 from __future__ import annotations
 
+import atexit
 import functools
 import hashlib
 import statistics
@@ -16,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from cupyconv import caches
 from cupyconv.caches import cached
 from cupyconv.candidate import Built, Card, Job, Kernel
 
@@ -210,6 +212,13 @@ def load(kernel: Kernel, device: int) -> Callable[..., None]:
 @cached(256, typed=True)
 def _build(job: Job, device: int) -> tuple[Built, threading.Lock]:
     return job.build(), threading.Lock()
+
+
+@atexit.register
+def _release_built() -> None:
+    """PyTorch keeps this module alive to the end, and cuDNN's frontend would report leaks."""
+    caches.clear()
+    _captured.clear()
 
 
 def work_area(job: Job, device: int) -> int:

@@ -133,9 +133,9 @@ def draw_pooling(rng, most=(40, 14, 8)):
 
 
 def assert_close_where_finite(result, wanted):
-    """NaN and infinity have to match exactly."""
+    """NaN and infinity have to match exactly. NumPy knows a bfloat16 NaN only once widened."""
     finite = np.isfinite(wanted)
-    np.testing.assert_array_equal(result[~finite], wanted[~finite])
+    np.testing.assert_array_equal(widen(result)[~finite], wanted[~finite])
     assert_close(np.where(finite, result, 0), np.where(finite, wanted, 0))
 
 
