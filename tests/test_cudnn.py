@@ -141,6 +141,11 @@ def test_auto_takes_cudnn_only_where_it_keeps_the_contract(any_cudnn):
         assert "cudnn" not in [each.algo for each in candidates]
 
 
+def test_auto_keeps_long_sums_for_few_outputs_from_cudnns_older_kernels(any_cudnn):
+    x, w = (1, 14, 18, 18, 512), (512, 4, 4, 4, 512)
+    assert planned("conv", x, w, dtype=BFLOAT16, stride=2, channels_last=True).algo == "gemm"
+
+
 def test_what_cudnn_cannot_do_names_another_engine(any_cudnn):
     for args, options in (
         (((700, *LAYER[0][1:]), LAYER[1]), {}),

@@ -22,6 +22,8 @@ OPERATIONS = {"y": "fprop", "x": "dgrad", "w": "wgrad"}
 FLOPS_PER_MULTIPROCESSOR = 5.4e12  # from 128 filters on
 BYTES_PER_SECOND = 2.6e12
 LAUNCH_SECONDS = 1.2e-5
+MOST_TAPS = 32  # of its best kernels
+TERM_SECONDS = 5e-9  # for one block of the others, which do not split a sum; the least on an H200
 
 
 def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
@@ -140,7 +142,7 @@ def _seconds(c: Correlation, card: Card, staging: Staging) -> float:
     if c.weight_gradient and dilated:  # more channels do not raise its rate
         across = min(across, 64)
     share = min(across / (92 if c.weight_gradient else 112), 1) * (0.9 if c.upsamples else 1)
-    if c.taps > 32:  # beyond its best kernels
+    if c.taps > MOST_TAPS:
         share /= 2
     if c.weight_gradient and (c.filters % 64 or staging.dtype.itemsize == 4):
         share /= 2
@@ -150,6 +152,8 @@ def _seconds(c: Correlation, card: Card, staging: Staging) -> float:
     streaming = _operand_bytes(problem) / BYTES_PER_SECOND
     # A strided input gradient writes a phase at a time, which is slow for few channels.
     seconds = math.hypot(flops / rate, streaming * (1 + c.upsamples * 48 / filters))
+    if c.taps > MOST_TAPS and not c.weight_gradient:
+        seconds = max(seconds, c.terms * TERM_SECONDS)
     if all(axis.is_pointwise for axis in c.axes) and not c.weight_gradient:
         return LAUNCH_SECONDS / 2 + seconds  # a plain matrix product, in either memory order
     seconds += LAUNCH_SECONDS
