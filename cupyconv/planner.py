@@ -18,7 +18,8 @@ from cupyconv.program import AnyProblem, DeviceProgram, HostProgram, Program
 from cupyconv.raw_kernels import direct, finish, gemm, pool
 from cupyconv.raw_kernels.typical import due_seconds, has_usual_sides, typical_of
 
-NEAR, CLEARLY, TIED = 1.3, 1.17, 1.08  # times the best estimate
+NEAR, CLEARLY, TIED = 1.3, 1.17, 1.2  # times the best estimate
+TIED_SECONDS = 5e-6  # and no further behind it than this
 
 # Each engine offers up to the given number of candidates, or raises UnsupportedError.
 ENGINES: dict[str, Callable[[Correlation, Card, int], list[Candidate]]] = {
@@ -114,7 +115,7 @@ def _typical_choice(
         if like and (own := like.refit(typical)):
             # Refits are held to its speed, so that has to tie too.
             due = due_seconds(typical, coarse, like.seconds)
-            if max(own.seconds, due) <= TIED * best.seconds:
+            if max(own.seconds, due) <= min(TIED * best.seconds, best.seconds + TIED_SECONDS):
                 return like, engines
     return best, engines
 

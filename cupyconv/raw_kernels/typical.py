@@ -8,6 +8,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from cupyconv.arrays import dense_steps
 from cupyconv.lowering import Axis, Correlation, View
@@ -17,7 +20,7 @@ from cupyconv.lowering import Axis, Correlation, View
 LEAST_ROUNDED, LEAST_UNUSUAL = 192, 33
 LEAST_ROUNDED_BATCH = 8
 SECTOR = 32  # bytes; no search asks for more alignment
-FIXED_SECONDS = 1e-5  # of a call, whatever its size
+FIXED_SECONDS = 1.2e-5  # of a call, whatever its size; but at most half of a short one
 
 
 def typical_of(c: Correlation, coarse: bool = False) -> Correlation | None:
@@ -50,14 +53,15 @@ def has_usual_sides(c: Correlation) -> bool:
     )
 
 
-def scaled(seconds: float, factor: float) -> float:
-    """The time for `factor` times the work."""
-    return FIXED_SECONDS + max(seconds - FIXED_SECONDS, 0) * factor
+def scaled(seconds: Any, factor: Any) -> Any:
+    """The time for `factor` times the work. Both may be arrays."""
+    fixed = np.minimum(FIXED_SECONDS, seconds / 2)
+    return fixed + (seconds - fixed) * factor
 
 
 def due_seconds(c: Correlation, typical: Correlation, seconds: float) -> float:
     """What c should take, if its typical problem takes so many seconds."""
-    return scaled(seconds, c.outputs * c.terms / (typical.outputs * typical.terms))
+    return float(scaled(seconds, c.outputs * c.terms / (typical.outputs * typical.terms)))
 
 
 def _rounded(size: int, least: int, coarse: bool) -> int:

@@ -10,7 +10,8 @@ from cupyconv.candidate import Candidate
 from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels.direct.method import Method, Offer
 from cupyconv.raw_kernels.direct.search import Cuts, Many
-from cupyconv.raw_kernels.typical import FIXED_SECONDS, due_seconds, has_usual_sides
+from cupyconv.raw_kernels.parameters import rounded_up
+from cupyconv.raw_kernels.typical import due_seconds, has_usual_sides, scaled
 
 # How much longer than is due a problem may take, for the sake of sharing a kernel. There are few
 # usual sizes, so those can afford their own.
@@ -58,9 +59,9 @@ class Refit:
         like, typical = self._like, self._like.method
         offers = [like, *typical.offers(typical.shortlist(MENU, like))]
         cuts = Cuts.joined([offer.arrays for offer in offers])
-        per_round = np.maximum(cuts.seconds - FIXED_SECONDS, 0) / _rounds(typical, cuts)
         columns = {name: column for name, column in vars(cuts).items() if name in SPLIT_BY}
-        return offers, Cuts(**columns, place=np.arange(len(cuts)), per_round=per_round)
+        columns |= {"seconds": cuts.seconds, "rounds": _rounds(typical, cuts)}
+        return offers, Cuts(**columns, place=np.arange(len(cuts)))
 
     def _from_menu(self, method: Method) -> Offer | None:
         """The best of those, with only its patches shared out anew."""
@@ -68,7 +69,7 @@ class Refit:
         cuts = method.split(Cuts(**vars(cuts)))
         if not len(cuts):
             return None
-        seconds = FIXED_SECONDS + cuts.per_round * _rounds(method, cuts)
+        seconds = scaled(cuts.seconds, _rounds(method, cuts) / cuts.rounds)
         best = seconds.argmin()
         offer = offers[int(cuts.place[best])]
         shares = {"splits": int(cuts.splits[best]), "blocks": int(cuts.blocks[best])}
@@ -77,6 +78,7 @@ class Refit:
 
 
 def _rounds(method: Method, cuts: Cuts) -> Many:
-    """Of patches, on the busiest multiprocessor."""
-    rounds: Many = np.ceil(cuts.blocks / method.card.multiprocessors) * cuts.each
+    """Of patches, on the busiest multiprocessor. The last wave's empty places cost half."""
+    queue = np.ceil(cuts.blocks / method.card.multiprocessors)
+    rounds: Many = (queue + rounded_up(queue, cuts.resident)) / 2 * cuts.each
     return rounds
