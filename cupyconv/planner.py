@@ -212,14 +212,15 @@ def program_for(
         None if out is None else signature(out),
     )
     try:
-        return _choose(call, **options)
+        return choose(call, **options)
     except TypeError:
         pass  # lists cannot key the cache; any other TypeError comes again below
-    return _choose((name, freeze(shape), *call[2:]), **{k: freeze(v) for k, v in options.items()})
+    return choose((name, freeze(shape), *call[2:]), **{k: freeze(v) for k, v in options.items()})
 
 
 @cached(2048, typed=True)
-def _choose(call: tuple[Any, ...], /, **options: Any) -> Program:
+def choose(call: tuple[Any, ...], /, **options: Any) -> Program:
+    """`program_for`, given each array's `runtime.signature`."""
     name, shape, blends, *arrays = call
     first, second, bias, out = (fields and Array(*fields) for fields in arrays)
     describer = describe_pool if name in POOLS else describe
@@ -262,5 +263,5 @@ class Recast:
 def _choose_recast(recast: Recast, *arrays: Any) -> DeviceProgram:
     shapes = recast.x_shape, recast.w_shape, recast.y_shape
     x, w, out = (a and Array(*a).split(shape) for a, shape in zip(arrays, shapes, strict=True))
-    program = _choose(("conv", None, False, x, w, None, out), **recast.options)
+    program = choose(("conv", None, False, x, w, None, out), **recast.options)
     return DeviceProgram(program.problem, program.candidate, recast.shape)

@@ -114,7 +114,8 @@ def signature(array: Any) -> tuple[Any, ...]:
 
 
 def address(array: Any) -> int:
-    pointer: int = array.data.ptr
+    """As in a kernel's launch, an address may stand for its array."""
+    pointer: int = array if type(array) is int else array.data.ptr
     return pointer
 
 
@@ -158,14 +159,10 @@ def borrowed(owner: object, pointer: int, size: int, device: int) -> Any:
     return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(pointer, size, owner, device), 0)
 
 
-def view(memory: Any, shape: tuple[int, ...], dtype: np.dtype[Any], strides: list[int]) -> Any:
-    return cupy.ndarray(shape, dtype, memory, strides)
-
-
 @contextmanager
 def as_guest(device: int, stream: object, allocate: Callable[[int], Any]) -> Iterator[None]:
     """Work on another library's stream, which has `__cuda_stream__`, and in its memory."""
-    cuda = (cupy or import_cupy()).cuda
+    cuda = cupy.cuda
     with cuda.Device(device), cuda.Stream.from_external(stream), cuda.using_allocator(allocate):
         yield
 

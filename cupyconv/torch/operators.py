@@ -7,7 +7,6 @@ into one list, because PyTorch's own time for a call grows with the square of it
 from __future__ import annotations
 
 import functools
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import ml_dtypes
@@ -17,9 +16,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from cupyconv import runtime
+from cupyconv.arrays import Array
 from cupyconv.caches import cached
 from cupyconv.options import BOUNDARIES, PRECISIONS, choice, integer
-from cupyconv.planner import execute
+from cupyconv.planner import choose, execute
+from cupyconv.program import Program
 
 SCHEMA = "(Tensor first, Tensor second, Tensor? bias, SymInt[] shape, SymInt[] settings) -> Tensor"
 DTYPES = {
@@ -74,42 +75,47 @@ def _compute(
     settings: list[int],
 ) -> Tensor:
     result = _result(first, second, bias, shape)
-    with _beside(first):
-        a, b, offsets, out = map(_array, (first, second, bias, result))
+    tensors = first, second, bias, result
+    if not first.is_cuda:
+        a, b, offsets, out = (t if t is None else _array(t) for t in tensors)
         execute(name, a, b, offsets, tuple(shape), dict(_unpacked(*settings), out=out))
+        return result
+    # Kernels take mere addresses, and making CuPy's views would take longer than the launches.
+    program = _program(name, tuple(settings), *[t if t is None else _layout(t) for t in tensors])
+    a, b, offsets, out = (t if t is None else t.data_ptr() for t in tensors)
+    device = first.get_device()
+    with runtime.as_guest(device, torch.cuda.current_stream(device), _allocate):
+        program.run(a, b, offsets, out, 1, 0)
     return result
 
 
-def _beside(tensor: Tensor) -> AbstractContextManager[None]:
-    """On the tensor's GPU, if it has one, with PyTorch's stream and allocator."""
-    if not tensor.is_cuda:
-        return nullcontext()
-    device = tensor.get_device()
-    return runtime.as_guest(device, torch.cuda.current_stream(device), _allocate)
+def _array(tensor: Tensor) -> Any:
+    """A NumPy array on the same memory."""
+    plain = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
+    return plain.detach().numpy().view(DTYPES[tensor.dtype])
 
 
-def _array(tensor: Tensor | None) -> Any:
-    """A CuPy or NumPy array on the same memory."""
-    if tensor is None:
-        return None
-    dtype = DTYPES[tensor.dtype]
-    if not tensor.is_cuda:
-        plain = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
-        return plain.detach().numpy().view(dtype)
-    strides = [step * dtype.itemsize for step in tensor.stride()]
-    return runtime.view(_memory(tensor), tensor.shape, dtype, strides)
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), tensor.data_ptr() & 15
 
 
-def _memory(tensor: Tensor) -> Any:
-    size = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
-    return runtime.borrowed(
-        tensor, tensor.data_ptr(), size * bool(tensor.numel()), tensor.get_device()
-    )
+@cached(2048)
+def _program(name: str, settings: tuple[int, ...], *layouts: Any) -> Program:
+    def signature(shape: Any, steps: Any, dtype: Any, device: int, misalignment: int) -> Array:
+        strides = tuple([step * dtype.itemsize for step in steps])
+        return Array(
+            tuple(shape), strides, DTYPES[dtype], None if device < 0 else device, misalignment
+        )
+
+    runtime.import_cupy()
+    *inputs, result = [layout and signature(*layout) for layout in layouts]
+    return choose((name, result.shape, False, *inputs, result), **_unpacked(*settings))
 
 
 def _allocate(size: int) -> Any:
     """Scratch comes from PyTorch's pool, which would otherwise compete with CuPy's."""
-    return _memory(torch.empty(size, dtype=torch.uint8, device="cuda"))
+    tensor = torch.empty(size, dtype=torch.uint8, device="cuda")
+    return runtime.borrowed(tensor, tensor.data_ptr(), size, tensor.get_device())
 
 
 def refuse_tangent(tensor: Tensor) -> None:
