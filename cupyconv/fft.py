@@ -25,7 +25,8 @@ MOST_PIECES, MOST_PIECES_FOR_AUTO = 4096, 128
 # There are few usual sizes, so those can afford their own.
 SLACK, USUAL_SLACK = 1.3, 1.05
 # The same for stock sizes, and in seconds. Past those, nearly every size of a stream compiles.
-STOCK_SLACK, MOST_LOST = 1.75, 4e-4
+STOCK_SLACK, MOST_LOST = 1.55, 4e-4
+LONG_CALL = 3e-4  # seconds, from which a larger stock is worth its kernels
 
 
 def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
@@ -96,7 +97,9 @@ class _Fused:
         for like in [like for like in likes if like.seconds <= slack * best.seconds]:
             if (offer := own._search.like(like)) and offer.seconds <= slack * due:
                 return own._candidate(offer)
-        if usual or not (offer := own._search.from_stock()):
+        # With several channels the best tiles are small, and so lie close together.
+        ample = due > LONG_CALL or c.groups * c.channels * c.filters > 1
+        if usual or not (offer := own._search.from_stock(ample)):
             return None
         overdue = offer.seconds > min(STOCK_SLACK * due, due + MOST_LOST)
         return own._candidate(offer)._replace(overdue=overdue)

@@ -16,9 +16,9 @@ from cupyconv.pool_problem import POOLS, PoolProblem, describe_pool
 from cupyconv.problem import Problem, describe
 from cupyconv.program import AnyProblem, DeviceProgram, HostProgram, Program
 from cupyconv.raw_kernels import direct, finish, gemm, pool
-from cupyconv.raw_kernels.typical import due_seconds, has_usual_sides, typical_of
+from cupyconv.raw_kernels.typical import due_seconds, needs_many_kernels, typical_of
 
-NEAR, CLEARLY, TIED = 1.3, 1.17, 1.2  # times the best estimate
+NEAR, CLEARLY, TIED = 1.3, 1.17, 1.25  # times the best estimate
 TIED_SECONDS = 5e-6  # and no further behind it than this
 
 # Each engine offers up to the given number of candidates, or raises UnsupportedError.
@@ -68,9 +68,8 @@ def _convolutions(problem: Problem, card: Card, count: int) -> list[Candidate]:
     engines = problem.settings.recipe.engines
     tries, overdue = [engines], None
     if count == 1 and (typical := typical_of(correlation)):
-        like, likely = _typical_choice(
-            typical, card, problem.settings, has_usual_sides(correlation)
-        )
+        defers = needs_many_kernels(correlation)
+        like, likely = _typical_choice(typical, card, problem.settings, defers)
         if like and (own := like.refit(correlation)) and own.planned_bytes <= limit:
             if not own.overdue:
                 rivals = _offers(correlation, card, 1, tuple([e for e in engines if e == "cudnn"]))
@@ -102,15 +101,15 @@ def _offers(c: Correlation, card: Card, count: int, engines: tuple[str, ...]) ->
 
 @cached(512)
 def _typical_choice(
-    typical: Correlation, card: Card, settings: Settings, usual: bool
+    typical: Correlation, card: Card, settings: Settings, defers: bool
 ) -> tuple[Candidate | None, tuple[str, ...]]:
     """The candidate to refit, and the engines to search if that fails.
 
-    Unusual sides come in streams that span several typical problems, whose winners would often
-    differ by a near tie. So these defer to the winner of a coarser one.
+    A stream spans several typical problems, whose winners often differ by a near tie. To spare
+    kernels, a choice that `defers` takes the winner of a coarser one then.
     """
     best, engines = _winner(typical, card, settings)
-    if best and not usual and (coarse := typical_of(typical, coarse=True)):
+    if best and defers and (coarse := typical_of(typical, coarse=True)):
         like, _ = _winner(coarse, card, settings)
         if like and (own := like.refit(typical)):
             # Refits are held to its speed, so that has to tie too.

@@ -20,7 +20,7 @@ from cupyconv.lowering import Axis, Correlation, View
 LEAST_ROUNDED, LEAST_UNUSUAL = 192, 33
 LEAST_ROUNDED_BATCH = 8
 SECTOR = 32  # bytes; no search asks for more alignment
-FIXED_SECONDS = 1.2e-5  # of a call, whatever its size; but at most half of a short one
+FIXED_SECONDS = 1e-5  # of a call, whatever its size; but at most half of a short one
 
 
 def typical_of(c: Correlation, coarse: bool = False) -> Correlation | None:
@@ -51,6 +51,11 @@ def has_usual_sides(c: Correlation) -> bool:
         any(side < LEAST_UNUSUAL or side // (side & -side) < 8 for side in (a.inputs, a.outputs))
         for a in c.axes
     )
+
+
+def needs_many_kernels(c: Correlation) -> bool:
+    """Whether a stream of such sizes would: narrow rows of any length have four alignments."""
+    return c.x.dtype.itemsize <= 2 and not has_usual_sides(c)
 
 
 def scaled(seconds: Any, factor: Any) -> Any:

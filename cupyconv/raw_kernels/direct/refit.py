@@ -11,11 +11,11 @@ from cupyconv.lowering import Correlation
 from cupyconv.raw_kernels.direct.method import Method, Offer
 from cupyconv.raw_kernels.direct.search import Cuts, Many
 from cupyconv.raw_kernels.parameters import rounded_up
-from cupyconv.raw_kernels.typical import due_seconds, has_usual_sides, scaled
+from cupyconv.raw_kernels.typical import due_seconds, needs_many_kernels, scaled
 
-# How much longer than is due a problem may take, for the sake of sharing a kernel. There are few
-# usual sizes, so those can afford their own.
-SLACK, USUAL_SLACK = 1.4, 1.28
+# How much longer than is due a problem may take, for the sake of sharing a kernel; and where
+# a stream would otherwise need many.
+SLACK, THRIFTY_SLACK = 1.28, 1.4
 MENU, SHORTLIST = 12, 4
 # The columns that `Method.split` reads.
 SPLIT_BY = {
@@ -45,7 +45,7 @@ class Refit:
         method = type(typical)(c, typical.card, typical.scratch)
         if method.traits() != typical.traits():
             return None
-        slack = USUAL_SLACK if has_usual_sides(c) else SLACK
+        slack = THRIFTY_SLACK if needs_many_kernels(c) else SLACK
         most = slack * due_seconds(c, typical.c, like.seconds)
         offer = self._from_menu(method)
         if not offer or offer.seconds > most:

@@ -26,8 +26,11 @@ NARROWEST = 64  # bytes of a tile's row, unless that is the array's whole row
 # Every size has its own kernels. One that is no power of two has to save this many seconds, so
 # that small images of all sizes share a few.
 ODD_SIZE = 4e-6
-STOCK = [n for n in passes.SIZES if n // (n & -n) <= 5]  # three to an octave
-STOCK_TILES = (3, 5, 8)  # times the overlap
+# The stock sizes, two and three to an octave.
+COARSE, FINE = ([n for n in passes.SIZES if n // (n & -n) <= odd] for odd in (3, 5))
+STOCK_TILES, AMPLE_TILES = (4,), (3, 5, 8)  # times the overlap
+# The outer pass is compiled for two axes of a volume, so the middle one spans only for this gain.
+MIDDLE_GAIN = 1.3
 
 
 class Offer(NamedTuple):
@@ -52,18 +55,22 @@ class Search:
         found = itertools.chain(*itertools.islice(filter(None, tilings), SHORTLIST))
         return sorted(found, key=lambda offer: offer.seconds)[:count]
 
-    def from_stock(self) -> Offer | None:
-        """The best on a few sizes that a stream of problems shares."""
+    def from_stock(self, ample: bool) -> Offer | None:
+        """The best on a few sizes that a stream of problems shares; if `ample`, on some more."""
         c = self._c
-        options = [_stock_cuts(c, axis) for axis in c.axes]
-        for t, shapes in self._tilings(options):
+        options = [_stock_cuts(c, axis, ample) for axis in c.axes]
+        # Taps that are cut into boxes cost a further pass, which is worth more kernels to avoid.
+        boxed = any(axis.taps > axis.outputs for axis in c.axes)
+        for t, shapes in self._tilings(options, 1 if boxed or ample else MIDDLE_GAIN):
             # With no joint axis, each pass serves all sizes of the other.
             apart = (shape for shape in shapes if shape.apart)
             if shapes and (offer := self._offer(t, next(apart, shapes[0]))):
                 return offer
         return None
 
-    def _tilings(self, options: list[list[Cut]]) -> Iterator[tuple[Tiling, list[Shape]]]:
+    def _tilings(
+        self, options: list[list[Cut]], middle_gain: float = 1
+    ) -> Iterator[tuple[Tiling, list[Shape]]]:
         """Those with these cuts, roughly the best first, and their shapes likewise."""
         c, card = self._c, self._card
         point_bytes, real = spectrum_type(c).itemsize, c.dtype.kind != "c"
@@ -75,7 +82,10 @@ class Search:
         if not (all(options) and reaches_every_output(c)):
             return
         many = tiling.every_tiling(c, options)
-        rough = (_rough_seconds(c, card, many, most, self._limit) + _reluctance(many)).ravel()
+        rough = _rough_seconds(c, card, many, most, self._limit) + _reluctance(many)
+        if len(options) == 3:
+            rough[:, 1:] *= middle_gain
+        rough = rough.ravel()
         for index in np.argsort(rough)[:LOOKED_AT]:
             if rough[index] < np.inf:
                 t = tiling.tiling_at(c, options, index)
@@ -112,18 +122,19 @@ def ranked_shapes(
     return sorted(shapes, key=lambda shape: cost.typical_seconds(shape, point_bytes, card))
 
 
-def _stock_cuts(c: Correlation, axis: Axis) -> list[Cut]:
-    """A few tiles that depend on the filter alone, and then one that spans the axis."""
+def _stock_cuts(c: Correlation, axis: Axis, ample: bool) -> list[Cut]:
+    """Tiles that depend on the filter alone, and then one that spans the axis."""
     grid = tiling.lattice(axis, c.upsamples)
-    overlap = min(grid.taps, grid.places) - 1
-    tiles = sorted({_from_stock(times * overlap) for times in STOCK_TILES})
-    lone = _from_stock(tiling.lone_size(axis, grid, not c.extends))
-    sizes = [*[tile for tile in tiles if tile < lone], lone]
+    is_middle = len(c.axes) == 3 and axis is c.axes[1]
+    stock, multiples = (FINE, AMPLE_TILES) if ample else (COARSE, STOCK_TILES)
+    tiles = {_at_least(stock, n * (min(grid.taps, grid.places) - 1)) for n in multiples}
+    lone = _at_least(stock if is_middle else FINE, tiling.lone_size(axis, grid, not c.extends))
+    sizes = [*sorted([tile for tile in tiles if tile < lone]), lone]
     return [cut for size in sizes for cut in tiling.cuts(c, axis, [size])]
 
 
-def _from_stock(least: int) -> int:
-    return STOCK[min(bisect.bisect_left(STOCK, least), len(STOCK) - 1)]
+def _at_least(sizes: list[int], least: int) -> int:
+    return sizes[min(bisect.bisect_left(sizes, least), len(sizes) - 1)]
 
 
 def _reluctance(t: Tiling) -> Any:
