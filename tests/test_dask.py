@@ -61,6 +61,11 @@ def test_convolve_for_any_mode_and_origin(seed):
     assert_close(computed(lazy), cc.ndimage.convolve(x, w, **options))
 
 
+def test_wrap_goes_round_the_whole_array_and_not_each_chunk():
+    result = convolve(da.arange(1, 10, chunks=5), np.array([1, -1, 0, 1, -1]), mode="wrap")
+    assert result.compute().tolist() == [2, -7, 2, 2, 2, 2, 2, -7, 2]
+
+
 def test_nothing_runs_until_it_is_asked_for_and_chunks_carry_over():
     x = da.ones((1, 2, 90, 80), chunks=(1, 2, 40, 30)).map_blocks(pytest.fail, meta=np.empty(0))
     w = np.ones((2, 2, 5, 4))

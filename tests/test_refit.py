@@ -76,6 +76,17 @@ def test_an_overdue_refit_yields_to_any_method():
     assert planned(*call, precision="tf32").seconds < 1.2 * best.seconds
 
 
+@pytest.mark.parametrize(
+    ("least", "most", "w_shape"),
+    [(300, 500, (1, 1, 15, 15, 15)), (45, 120, (24, 8, 11, 11, 11))],
+    ids=["long calls", "several channels"],
+)
+def test_stock_transforms_are_never_far_from_the_best(least, most, w_shape):
+    for size in np.random.default_rng(0).integers(least, most, (12, 3)).tolist():
+        call = "conv", (1, w_shape[1], *size), w_shape
+        assert planned(*call).seconds < 1.4 * offered(*call, count=2)[0].seconds
+
+
 @pytest.mark.parametrize(("channels", "filters", "side"), [(32, 48, 3), (2, 8, 5), (1, 1, 61)])
 def test_a_choice_does_not_depend_on_earlier_ones(channels, filters, side):
     def launches(size):

@@ -180,3 +180,14 @@ def test_work_goes_to_pytorchs_stream_memory_and_graphs(place):
         y = ours.conv2d(x, w)
     graph.replay()
     assert torch.equal(y, wanted)
+
+
+@pytest.mark.cudnn
+def test_a_library_takes_the_tensors_addresses(place, only_engine):
+    if place != "cuda":
+        pytest.skip("this PyTorch has no CUDA")
+    only_engine("cudnn")
+    x, w = tensors(place, (2, 32, 9, 12), (64, 32, 3, 3), dtype=torch.bfloat16)
+    for given in (x.contiguous(memory_format=torch.channels_last), x[..., 1:]):
+        y, wanted = ours.conv2d(given, w), theirs.conv2d(given.float(), w.float())
+        torch.testing.assert_close(y.float(), wanted, rtol=0.01, atol=0.01)

@@ -54,7 +54,7 @@ def has_usual_sides(c: Correlation) -> bool:
 
 
 def needs_many_kernels(c: Correlation) -> bool:
-    """Whether a stream of such sizes would: narrow rows of any length have four alignments."""
+    """Rows of a narrow type and of any length have four alignments or more, each compiled in."""
     return c.x.dtype.itemsize <= 2 and not has_usual_sides(c)
 
 

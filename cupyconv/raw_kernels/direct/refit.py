@@ -13,8 +13,8 @@ from cupyconv.raw_kernels.direct.search import Cuts, Many
 from cupyconv.raw_kernels.parameters import rounded_up
 from cupyconv.raw_kernels.typical import due_seconds, needs_many_kernels, scaled
 
-# How much longer than is due a problem may take, for the sake of sharing a kernel; and where
-# a stream would otherwise need many.
+# How much longer than is due a problem may take, for the sake of sharing a kernel. The second
+# is for one that `needs_many_kernels`.
 SLACK, THRIFTY_SLACK = 1.28, 1.4
 MENU, SHORTLIST = 12, 4
 # The columns that `Method.split` reads.
