@@ -132,3 +132,9 @@ def test_new_volume_sizes_reuse_a_handful_of_kernels():
         ).launches
         kernels |= {launch.kernel for launch in launches}
     assert len(kernels) <= 10
+
+
+def test_a_long_depthwise_weight_gradient_avoids_the_plain_loops():
+    shape = (32, 80, 2005)
+    chosen = planned("conv_grad_weight", shape, shape, (80, 1, 3), padding=1, groups=80)
+    assert "plain loops" not in chosen.method

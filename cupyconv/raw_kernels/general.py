@@ -14,6 +14,7 @@ MOST_WORKERS = THREADS * 256  # finish.cu adds an output's splits one after anot
 # H100, in instructions of one thread; a multiprocessor retires this many a second on this kernel.
 INSTRUCTIONS_PER_SECOND = 1.2e11
 SETUP, PER_TAP, PER_TERM = 400, 26, 12
+LOAD_SECONDS = 4.5e-7  # of each term of a weight gradient, whose loads miss the caches
 SLACK = 1.1  # of a refit
 
 
@@ -64,6 +65,8 @@ def candidate(problem: Correlation, card: Card) -> Candidate:
 
     instructions = jobs * (workers * SETUP + terms * (PER_TERM + PER_TAP / c.channels))
     seconds = instructions / INSTRUCTIONS_PER_SECOND / min(blocks, card.multiprocessors)
+    if problem.weight_gradient:
+        seconds = max(seconds, LOAD_SECONDS * terms / workers)
     seconds += finish.LAUNCH_SECONDS * (1 + len(route.launches))
     method = f"plain loops, {workers} thread{'s' * (workers > 1)} for each output"
 
