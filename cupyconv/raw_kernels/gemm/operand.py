@@ -115,5 +115,10 @@ def _neighbours(operand: Operand, strides: list[int]) -> int:
     view = operand.view
     if view.dtype.itemsize != 2 or strides[2] != 1 or operand.vectors:
         return 1
-    steps = view.offset, view.outer, view.group, view.channel, *strides[:2]
-    return math.gcd(8, *steps, operand.width, view.misalignment // 2)
+    return neighbours(view, *strides[:2], operand.width)
+
+
+def neighbours(view: View, *steps: int) -> int:
+    """The same for any run of them, given the other strides and the runs' lengths."""
+    steps += view.offset, view.outer, view.group, view.channel
+    return math.gcd(8, *steps, view.misalignment // 2)

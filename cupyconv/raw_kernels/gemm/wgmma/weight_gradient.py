@@ -225,7 +225,7 @@ def _launch(
     if redoes:  # it adds to the sums of the first launch
         constants["BLENDS"] = True
     counts = work.jobs, work.jobs, ceil_div(tiling.tiles, splits)
-    layout = _gradient_layout(work.gradient, block.rows)
+    layout = _gradient_layout(c, work.gradient, block.rows)
     table = sum(patch.table for patch in patches)
     loop = block.main_loop(
         card,
@@ -240,13 +240,12 @@ def _launch(
     return work.launch(card, loop, held(marks, dy.view.dtype))
 
 
-def _gradient_layout(dy: Patch, rows: int) -> RowsLayout:
+def _gradient_layout(c: Correlation, dy: Patch, rows: int) -> RowsLayout:
     """See gradient.cuh. An odd pitch keeps the banks apart, in the direction of a warp's stores."""
     fmt, across = dy.operand.format, dy.operand.vectors
     if dy.operand.copy_width:
-        width = math.gcd(dy.operand.copy_width, dy.axes[3].length)
         units = 8 * rows * ceil_div(dy.cells, 4 * fmt.step)
-        return RowsLayout(units, copy_width=width, alignment=SWIZZLE_UNITS)
+        return RowsLayout(units, copy_width=_copy_width(c, dy), alignment=SWIZZLE_UNITS)
     squares = dy.cells * 2 // fmt.step  # along the sum
     if across or fmt.step == 16:
         depth, octet = 8, 8 * squares + across
@@ -255,3 +254,12 @@ def _gradient_layout(dy: Patch, rows: int) -> RowsLayout:
         depth, octet = rows + 1, 8
         plane = squares * depth
     return RowsLayout(fmt.planes * plane, depth, octet, plane)
+
+
+def _copy_width(c: Correlation, dy: Patch) -> int:
+    """A copy may run on from row to row, if the tile has whole ones that are neighbours in dy."""
+    (depth, middle, last), (*_, rows, row) = c.axes, dy.axes
+    if not (row.length == last.outputs == middle.y_stride and rows.step == 1):
+        return math.gcd(dy.operand.copy_width, row.length)
+    lengths = rows.length * row.length, middle.outputs * row.length
+    return operand.neighbours(dy.operand.view, depth.y_stride, *lengths)
