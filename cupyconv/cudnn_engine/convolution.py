@@ -22,8 +22,9 @@ OPERATIONS = {"y": "fprop", "x": "dgrad", "w": "wgrad"}
 FLOPS_PER_MULTIPROCESSOR = 5.4e12  # from 128 filters on
 BYTES_PER_SECOND = 2.6e12
 LAUNCH_SECONDS = 1.2e-5
-MOST_TAPS = 32  # of its best kernels
-TERM_SECONDS = 5e-9  # for one block of the others, which do not split a sum; the least on an H200
+TERM_SECONDS = 7e-10  # that a last wave of blocks leaves idle, on average
+MOST_TAPS = 32  # for an output, in its best kernels
+SURPRISES = 1.05  # its heuristic is far more often much slower than expected than much quicker
 
 
 def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
@@ -69,7 +70,7 @@ def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
     )
     method = f"cuDNN's own choice, in {'TF32' if tf32 else dtype}"
     call = Call(job, tuple([slot for slot, _ in staged]))
-    return [staging.candidate(call, method, _seconds(c, card, staging))]
+    return [staging.candidate(call, method, SURPRISES * _seconds(c, card, staging))]
 
 
 def _arithmetic(c: Correlation, card: Card) -> tuple[np.dtype[Any], bool]:
@@ -98,6 +99,7 @@ def _suits_auto(c: Correlation, card: Card) -> bool:
     sides, dilated = c.problem.w.shape[2:], max(settings.dilation) > 1
     usual = c.channels % 32 == c.filters % 32 == 0 and max(sides) <= 5
     usual &= max(settings.stride) <= 2
+    usual &= math.prod([axis.taps_per_output for axis in c.axes]) <= MOST_TAPS
     usual &= not dilated or (max(sides) <= 3 and max(settings.dilation) <= 6)
     # It may fill out groups, and an input gradient's dilated filter, with zeros that carry NaN on.
     nan_stays_local = c.groups == 1 and not (dilated and c.problem.unknown == "x")
@@ -142,8 +144,6 @@ def _seconds(c: Correlation, card: Card, staging: Staging) -> float:
     if c.weight_gradient and dilated:  # more channels do not raise its rate
         across = min(across, 64)
     share = min(across / (92 if c.weight_gradient else 112), 1) * (0.9 if c.upsamples else 1)
-    if c.taps > MOST_TAPS:
-        share /= 2
     if c.weight_gradient and (c.filters % 64 or staging.dtype.itemsize == 4):
         share /= 2
     if dilated and (c.channels % 64 or c.filters % 64):
@@ -152,8 +152,8 @@ def _seconds(c: Correlation, card: Card, staging: Staging) -> float:
     streaming = _operand_bytes(problem) / BYTES_PER_SECOND
     # A strided input gradient writes a phase at a time, which is slow for few channels.
     seconds = math.hypot(flops / rate, streaming * (1 + c.upsamples * 48 / filters))
-    if c.taps > MOST_TAPS and not c.weight_gradient:
-        seconds = max(seconds, c.terms * TERM_SECONDS)
+    if not c.weight_gradient:  # which splits its sums to fill the card
+        seconds += c.terms * TERM_SECONDS
     if all(axis.is_pointwise for axis in c.axes) and not c.weight_gradient:
         return LAUNCH_SECONDS / 2 + seconds  # a plain matrix product, in either memory order
     seconds += LAUNCH_SECONDS

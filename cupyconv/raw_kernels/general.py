@@ -14,7 +14,7 @@ MOST_WORKERS = THREADS * 256  # finish.cu adds an output's splits one after anot
 # H100, in instructions of one thread; a multiprocessor retires this many a second on this kernel.
 INSTRUCTIONS_PER_SECOND = 1.2e11
 SETUP, PER_TAP, PER_TERM = 400, 26, 12
-LOAD_SECONDS = 4.5e-7  # of each term of a weight gradient, whose loads miss the caches
+LOAD_SECONDS = 4.5e-7  # that a wave of threads waits for a term that misses L1
 SLACK = 1.1  # of a refit
 
 
@@ -65,8 +65,12 @@ def candidate(problem: Correlation, card: Card) -> Candidate:
 
     instructions = jobs * (workers * SETUP + terms * (PER_TERM + PER_TAP / c.channels))
     seconds = instructions / INSTRUCTIONS_PER_SECOND / min(blocks, card.multiprocessors)
-    if problem.weight_gradient:
-        seconds = max(seconds, LOAD_SECONDS * terms / workers)
+    waves = jobs * workers / (card.multiprocessors * card.threads_per_multiprocessor)
+    if problem.weight_gradient:  # both its operands miss, however few threads it has
+        waves = max(2 * waves, 1)
+    elif c.channels == 1:  # neighbouring taps share their lines
+        waves = 0
+    seconds += waves * LOAD_SECONDS * terms / workers
     seconds += finish.LAUNCH_SECONDS * (1 + len(route.launches))
     method = f"plain loops, {workers} thread{'s' * (workers > 1)} for each output"
 

@@ -19,6 +19,7 @@ from cupyconv.raw_kernels.gemm.tiling import Tiling
 from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisors
 
 MOST_MERGED = 2  # output phases in one tile
+LONE_STORE = 0.3  # cycles of a multiprocessor for each value, on an H100
 
 
 def merge_phases(c: Correlation, most_spread: int = 0) -> Correlation:
@@ -65,6 +66,14 @@ def other_seconds(c: Correlation, packed: Many, splits: Many) -> Many:
     """Packing so many bytes of filters before, and adding up a split sum afterwards."""
     seconds: Many = pack.seconds(packed) + finish.seconds(c, splits)
     return seconds
+
+
+def lone_store_seconds(merged: Correlation, card: Card) -> float:
+    """More if rows are written a value at a time: they start at odd places, or phases alternate."""
+    *outer, last = merged.axes
+    row_step = gcd(merged.y.channel, *[axis.y_stride for axis in outer if axis.outputs > 1])
+    lone = (row_step % 2 or last.up > 1) and not merged.filters_are_fastest
+    return lone * merged.outputs * LONE_STORE / (card.multiprocessors * finish.CLOCK)
 
 
 class Correlate:

@@ -98,7 +98,7 @@ def _estimate(c: Correlation, card: Card, x: Operand, cuts: Cuts[Block]) -> tupl
     seconds = cost.seconds(
         block, card, blocks * splits, stages, mma, staging, tables, rows * cuts.positions
     )
-    seconds += correlate.other_seconds(c, packed, splits)
+    seconds += correlate.other_seconds(c, packed, splits) + correlate.lone_store_seconds(c, card)
     return seconds, Counts(column_tiles, chunks, splits, loads.depth)
 
 

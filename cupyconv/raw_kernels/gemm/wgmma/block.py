@@ -50,9 +50,15 @@ class Block(NamedTuple):
     consumer_registers: Any
     producer_registers: Any
     at_once: Any  # the tiles of a short chain
-    batch: Any  # fragments that are gathered together
+    batch: Any  # fragments that are multiplied together
     ring_start: Any  # in bytes
     slide: Any = 1  # in the weight gradient, where it shapes the block
+    ahead: Any = 0  # further fragments that are gathered before a batch is issued
+
+    @property
+    def fragments(self) -> Any:
+        """Those that a consumer holds at once."""
+        return 2 * self.batch + self.ahead
 
     @property
     def columns(self) -> Any:
@@ -115,6 +121,7 @@ class Block(NamedTuple):
             "PRODUCER_REGISTERS": self.producer_registers,
             "AT_ONCE": min(self.at_once, self.tiles),
             "BATCH_SIZE": self.batch,
+            "AHEAD": self.ahead,
             "MOST_BUFFERS": MOST_BUFFERS,
             "RING_START": self.ring_start,
             **constants,
@@ -149,7 +156,10 @@ def sized(fmt: Format, block: Block, others: int) -> Block | None:
     """Shares out the registers, if there are enough. A consumer needs `others` for its loop."""
     consumers, teams = block.consumers, block.teams
     sums = (block.tiles + fmt.short_sets * min(block.at_once, block.tiles)) * block.rows // 2
-    need = sums + 8 * block.batch * max(fmt.short_sets, 1) + others
+    if consumers == 2:  # too few to hide one another's waits for fragments
+        half = block.batch // 2
+        block = block._replace(batch=block.batch - half, ahead=block.ahead + 2 * half)
+    need = sums + 4 * block.fragments * max(fmt.short_sets, 1) + others
     start = 512 // (consumers + teams) // 8 * 8  # what every thread is launched with
     pool = start * (consumers + teams)
     rest = min((pool - rounded_up(need, 8) * consumers) // teams // 8 * 8, start)

@@ -30,6 +30,7 @@ from cupyconv.raw_kernels.parameters import ceil_div
 
 STEP_TABLE = 128
 LOOP_REGISTERS = 28  # a consumer's addresses and counters
+HALVES_REGISTERS, MERGED_HALVES_REGISTERS = 20, 36  # the chains of merged phases differ in length
 LEAST_SCALING_REGISTERS = 80  # of a producer of TwoHalves, which spills with fewer
 MOST_STEP_TAPS = 8  # along the last axis, for its phases to be merged
 MOST_NOTES = 8192  # every block that packs TwoHalves reads them all
@@ -74,9 +75,13 @@ def _block(
     batch = (
         1 if fmt == HALVES else 4 if rows <= 32 else 3 if fmt.short_chains and at_once == 1 else 2
     )
-    others = LOOP_REGISTERS + 8 * (fmt == HALVES and phases > 1)  # whose chains differ in length
     start = ring_start(STEP_TABLE, 2 * teams * 8 * STEP_TABLE)
-    return sized(fmt, Block(rows, tiles, consumers, teams, 0, 0, at_once, batch, start), others)
+    block = Block(rows, tiles, consumers, teams, 0, 0, at_once, batch, start)
+    if fmt != HALVES:
+        return sized(fmt, block, LOOP_REGISTERS)
+    if phases > 1:
+        return sized(fmt, block, MERGED_HALVES_REGISTERS)
+    return sized(fmt, block._replace(ahead=1), HALVES_REGISTERS)
 
 
 @cached(256)
@@ -149,6 +154,7 @@ def _estimate(
         block.cramps_l1(card, fmt, cells, x.table_entries(chunks, cuts.rows, cuts.columns)),
     )
     seconds = cost.seconds(block, card, fmt, work) + correlate.other_seconds(c, packed, splits)
+    seconds += correlate.lone_store_seconds(merged, card)
     if fmt == HALVES:
         seconds += pack.seconds(2 * packed)
     return seconds, Counts(chunks, splits, slide)

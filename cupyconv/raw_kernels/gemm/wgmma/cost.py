@@ -26,7 +26,7 @@ TENSOR = 0.5  # one row of a 64-column product, which the port feeds in half tha
 MISALIGNED = 0.066  # more for one whose units straddle two lines of shared memory
 FRAGMENT = 19.0  # ldmatrix, for four warps
 CONFLICT = 5.0  # more for one that straddles two rows of a patch
-BATCH = 42.0  # waiting for those of a batch
+TURN = 84.0  # waiting for all that a consumer holds at once
 PRODUCT = 11.0  # issuing one
 PORT_LINE = 0.72  # a line of L1 that loads touch
 STAGE = 370.0  # the handover, during which a consumer's products drain
@@ -133,9 +133,9 @@ def seconds(block: Block, card: Card, fmt: Format, work: Work) -> Many:
     port = products.rows / 4 + FRAGMENT * products.fragments + CONFLICT * products.straddling
     port += MISALIGNED * products.misaligned
     port += (loads.stored_bytes + copied) / 128 + PORT_LINE * loads.lines
-    # With few products in a batch, a consumer also waits for its own fragments.
-    alone = products.rows * (0.5 + PRODUCT / block.rows) + BATCH * products.fragments / block.batch
-    alone /= block.consumers
+    # With few products for each, a consumer also waits for its own fragments.
+    alone = products.rows * (0.5 + PRODUCT / block.rows)
+    alone = (alone + TURN * products.fragments / block.fragments) / block.consumers
     multiplying = soft_maximum(soft_maximum(TENSOR * products.rows, port), alone)
     consumers = stages * (multiplying + STAGE) + SECTOR * sectors + JOB
 

@@ -68,23 +68,26 @@ class WgmmaLoop {
   bool is_last = uniform(warp_id()) >= WARPS - 4;  // of the consumers
 
   // Gathers PLANES planes from FIRST_PLANE on, and issues `multiply(fragments, sum, unit,
-  // is_first)`. While a batch runs, the next one is gathered.
+  // is_first)`. While a batch runs, the next one is gathered, or the fragments so many AHEAD of it.
   template <int COUNT, int FIRST_PLANE, int PLANES, class Chain, class Multiply>
   DEVICE void issue(const Chain& chain, int first_tile, Multiply multiply) const {
     constexpr int FRAGMENTS = Chain::template fragments<COUNT>();
     int plane_bytes = 2 * sizeof(Unit) * int(layout.slice_pitch);
+    u32 a[FRAGMENTS][PLANES][4];
+    auto gather = [&](int first, int end) INLINE {
+#pragma unroll
+      for (int i = first * PLANES; i < smaller(end, FRAGMENTS) * PLANES; ++i)
+        load_matrices<4, Walk::TRANSPOSED>(a[i / PLANES][i % PLANES],
+                                           chain.template address<COUNT>(first_tile, i / PLANES) +
+                                               (FIRST_PLANE + i % PLANES) * plane_bytes);
+    };
+    gather(0, AHEAD);
     unrolled<0, (FRAGMENTS + BATCH_SIZE - 1) / BATCH_SIZE>([&](auto batch) INLINE {
       constexpr int FIRST = batch.VALUE * BATCH_SIZE, END = smaller(FIRST + BATCH_SIZE, FRAGMENTS);
-      u32 a[BATCH_SIZE][PLANES][4];
-#pragma unroll
-      for (int i = 0; i < (END - FIRST) * PLANES; ++i)
-        load_matrices<4, Walk::TRANSPOSED>(
-            a[i / PLANES][i % PLANES],
-            chain.template address<COUNT>(first_tile, FIRST + i / PLANES) +
-                (FIRST_PLANE + i % PLANES) * plane_bytes);
+      gather(FIRST + AHEAD, END + AHEAD);
       open_products();
       unrolled<FIRST, END>([&](auto k) INLINE {
-        auto& fragment = a[k.VALUE % BATCH_SIZE];
+        auto& fragment = a[k.VALUE];
         chain.template products<COUNT, k.VALUE>([&](int sum, u32 unit, bool is_first) INLINE {
           multiply(fragment, sum, unit, is_first);
         });
