@@ -39,5 +39,9 @@ struct Sums {
     }
   }
 
-  DEVICE Sum total(int i) const { return LONG_SUM ? Sum(retired[i] + recent[i]) : recent[i]; }
+  // Leaves the totals in `recent`. Adding them up where they are written is slow to compile.
+  DEVICE void close() {
+#pragma unroll
+    for (int i = 0; i < LONG_SUM * SUMS; ++i) recent[i] += retired[i];
+  }
 };

@@ -99,7 +99,8 @@ struct MmaLoop {
   // Writes the warp's sums into the block's tile, each column at `place_of(column)`.
   // With SPARES, a column whose place is past the tile is left out.
   template <bool SPARES = false, class Tile, class PlaceOf>
-  DEVICE void spill(Tile& tile, PlaceOf place_of) const {
+  DEVICE void spill(Tile& tile, PlaceOf place_of) {
+    sums.close();
 #pragma unroll
     for (int j = 0; j < 2 * COLUMN_TILES; ++j) {
       int place = place_of(first_column_of_warp() + j / 2 * 8 + lane_id() % 4 * 2 + j % 2);
@@ -107,7 +108,7 @@ struct MmaLoop {
 #pragma unroll
       for (int i = 0; i < 2 * ROW_TILES; ++i)
         tile(first_row_of_warp() + 8 * i + lane_id() / 4, place) =
-            sums.total((i / 2 * COLUMN_TILES + j / 2) * 4 + i % 2 * 2 + j % 2);
+            sums.recent[(i / 2 * COLUMN_TILES + j / 2) * 4 + i % 2 * 2 + j % 2];
     }
   }
 };

@@ -88,6 +88,7 @@ DEVICE void consume(const Params& p, const Bias* bias, Y* y, u8* marks) {
       whole &= loop.consume(ring);
     if (SCALES && threadIdx.x == 0) *mark = !whole;
     if (!whole) return;
+    loop.sums.close();
     Job job(p, opaque(index));
     if (BLENDS && keeps_old(p.scalars)) write_sums<true>(p, job, loop.sums, bias, y);
     else write_sums<false>(p, job, loop.sums, bias, y);

@@ -35,9 +35,9 @@ struct ClusterValue {
   DEVICE Sum in(const Sums& sums, int tile, int group) const {
     int first = tile * TILE_SUMS + phase * FILTERS / 2 + group * 2 * ROW_GROUP + filter / 2 * 4 +
                 filter % 2;
-    Sum own = sums.total(first + 2 * column);
+    Sum own = sums.recent[first + 2 * column];
     if (!PAIRED) return own;
-    Sum other = sums.total(first + 2 - 2 * column);
+    Sum other = sums.recent[first + 2 - 2 * column];
     return lane_id() & 16 ? other : own;
   }
 };

@@ -69,6 +69,7 @@ DEVICE void consume(const Params& p, Y* dw, u8* marks) {
     bool done = loop.consume(ring);
     if (SCALES && threadIdx.x == 0) *mark = !done;
   });
+  loop.sums.close();
 
   Epilogue& e = *reinterpret_cast<Epilogue*>(aligned_shared() + RING_START);
   job = Job(p, opaque(int(blockIdx.x)));  // cheaper to work out again than to keep
@@ -82,7 +83,7 @@ DEVICE void consume(const Params& p, Y* dw, u8* marks) {
 #pragma unroll
     for (int i = 0; i < ROWS / 4; ++i)
       e.tile(i / 2 * 8 + lane_id() % 4 * 2 + i % 2, column) =
-          loop.sums.total(half / 2 * TILE_SUMS + i / 2 * 4 + half % 2 * 2 + i % 2);
+          loop.sums.recent[half / 2 * TILE_SUMS + i / 2 * 4 + half % 2 * 2 + i % 2];
   }
   sync_consumers();
   job.write(p, e, dw, REDOES ? Scalars{1, 1} : p.scalars);  // adds to the first launch's sums
