@@ -21,6 +21,7 @@ from support import (
     channels_last_view,
     compare,
     draw,
+    each_pass,
     expected,
     offered,
     operands,
@@ -141,9 +142,12 @@ def test_auto_takes_cudnn_only_where_it_keeps_the_contract(any_cudnn):
         assert "cudnn" not in [each.algo for each in candidates]
 
 
-def test_auto_keeps_long_sums_for_few_outputs_from_cudnns_older_kernels(any_cudnn):
-    x, w = (1, 14, 18, 18, 512), (512, 4, 4, 4, 512)
-    assert planned("conv", x, w, dtype=BFLOAT16, stride=2, channels_last=True).algo == "gemm"
+def test_auto_keeps_many_taps_from_cudnns_older_kernels(any_cudnn):
+    x, w, y = (1, 16, 24, 28, 256), (384, 4, 4, 4, 256), (1, 7, 11, 13, 384)
+    options = {"dtype": BFLOAT16, "stride": 2, "channels_last": True}
+    engines = [{c.algo for c in offered(*call, **options)} for call in each_pass(x, w, y)]
+    # The input gradient has an eighth of the taps for each output.
+    assert ["cudnn" in each for each in engines] == [False, True, False]
 
 
 def test_what_cudnn_cannot_do_names_another_engine(any_cudnn):

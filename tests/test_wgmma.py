@@ -6,6 +6,7 @@ import pytest
 import cupyconv as cc
 from cupyconv import planner, runtime
 from cupyconv.program import DeviceProgram
+from cupyconv.raw_kernels.gemm.wgmma import weight_gradient
 
 from support import (
     BFLOAT16,
@@ -90,6 +91,31 @@ def test_dy_is_copied_as_widely_as_its_rows_allow(hopper, prefer_method, width, 
     assert compiled_in(plan.candidate)["W_COPIES"] == (start % 2 == 0)
     wanted = expected("grad_weight", x, w, dy, **PADDED)
     assert_close(hopper.get(plan(hopper.put(x), view)), wanted, per_sample=False)
+
+
+@pytest.mark.parametrize(
+    ("sides", "dilation", "widest"),
+    [((12, 28), 1, 8), ((10, 28), 1, 8), ((11, 28), 1, 4), ((6, 14), 1, 4), ((16, 28), 2, 4)],
+)
+def test_a_copy_of_dy_runs_on_across_whole_rows(hopper, monkeypatch, sides, dilation, widest):
+    """Unless it could then cross a channel's end, or the tile skips rows."""
+    widths, copy_width = {}, weight_gradient._copy_width
+    monkeypatch.setattr(
+        weight_gradient,
+        "_copy_width",
+        lambda c, dy: widths.setdefault(tuple(a.length for a in dy.axes), copy_width(c, dy)),
+    )
+    options = {"padding": dilation, "dilation": dilation}
+    arrays = operands((4, 16, *sides), (16, 16, 3, 3), "f2", **options)
+    function, *args = arguments("grad_weight", *map(hopper.put, arrays))
+    problem = cc.plan(function, *args, algo="gemm", **options).problem
+    found = [c for c in planner.candidates(problem, runtime.card(0), count=40) if compiled_in(c)]
+    tile = max([tile for tile in widths if tile[3] == sides[1]], key=widths.get)
+    assert widths[tile] == widest
+    candidate = next(c for c in found if f" {'x'.join(map(str, tile))} positions" in c.method)
+    result = DeviceProgram(problem, candidate).run(*args[:2], None, None, 1, 0)
+    wanted = expected("grad_weight", *arrays, **options)
+    assert_close(hopper.get(result), wanted, per_sample=False)
 
 
 X, W = (4, 32, 16, 32), (32, 32, 3, 3)
