@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from cupyconv.caches import cached
 from cupyconv.candidate import Card, Kernel, Launch
 from cupyconv.lowering import Axis, Correlation, View, sum_type
 from cupyconv.options import BOUNDARIES, Order
@@ -122,18 +123,39 @@ def launch(
     """
     x, w, bias, *_, y = arrays
     # `Params` is aligned to 16 bytes.
-    words = np.fromiter(params + [0] * (len(params) % 2), np.int64)
+    words = len(params) + len(params) % 2
+    kernel = _kernel(
+        source,
+        card.arch,
+        (x.dtype, w.dtype, bias.dtype, y.dtype, c.dtype),
+        max(4 * c.reach, blocks * threads) < NARROW_LIMIT,
+        ("PARAM_WORDS", *constants),
+        (words, *constants.values()),
+        most_shared_bytes or shared_bytes,
+    )
+    record = struct.pack(f"{len(params)}q", *params).ljust(8 * words, b"\0")
+    return Launch(kernel, blocks, threads, shared_bytes, tuple([v.array for v in arrays]), record)
+
+
+@cached(1024)  # similar problems ask for the same few
+def _kernel(
+    source: tuple[str, str],
+    arch: int,
+    dtypes: tuple[np.dtype[Any], ...],
+    narrow: bool,
+    names: tuple[str, ...],
+    values: tuple[int | str, ...],
+    shared_bytes: int,
+) -> Kernel:
+    x, w, bias, y, result = dtypes
     compiled_in = {
-        "ARCH": card.arch,
-        "X_TYPE": c_type(x.dtype),
-        "W_TYPE": c_type(w.dtype),
-        "BIAS_TYPE": c_type(bias.dtype),
-        "Y_TYPE": "Flag" if y.dtype.kind == "b" != c.dtype.kind else c_type(y.dtype),
-        "VALUE_TYPE": c_type(sum_type(c.dtype)),
-        "INDEX_TYPE": "i32" if max(4 * c.reach, blocks * threads) < NARROW_LIMIT else "i64",
-        "PARAM_WORDS": len(words),
-        **{name: v if isinstance(v, str) else int(v) for name, v in constants.items()},
+        "ARCH": arch,
+        "X_TYPE": c_type(x),
+        "W_TYPE": c_type(w),
+        "BIAS_TYPE": c_type(bias),
+        "Y_TYPE": "Flag" if y.kind == "b" != result.kind else c_type(y),
+        "VALUE_TYPE": c_type(sum_type(result)),
+        "INDEX_TYPE": "i32" if narrow else "i64",
+        **{n: v if isinstance(v, str) else int(v) for n, v in zip(names, values, strict=True)},
     }
-    kernel = Kernel(*source, tuple(compiled_in.items()), most_shared_bytes or shared_bytes)
-    places = tuple([view.array for view in arrays])
-    return Launch(kernel, blocks, threads, shared_bytes, places, words.tobytes())
+    return Kernel(*source, tuple(compiled_in.items()), shared_bytes)

@@ -102,10 +102,20 @@ def _boxes(filter_axes: tuple[tuple[int, int, int], ...]) -> list[Box]:
     return sorted(found)
 
 
-@cached(256)
-def _box_table(boxes: tuple[Box, ...]) -> Many:
-    """As (field, axis, 1, box)."""
-    return np.array(boxes, float).transpose(2, 1, 0)[:, :, None, :]
+@cached(128)  # a refit asks for the same at any size
+def _pair_table(
+    tiles: tuple[Tile, ...], boxes: tuple[Box, ...], slides: tuple[int, ...]
+) -> tuple[Many, Many]:
+    """The sides of each tile, and the fields of `Cuts` for each tile with each box."""
+    _, size, count, runs, shift = np.array(boxes, float).transpose(2, 1, 0)[:, :, None, :]
+    sides = np.array(tiles, float)
+    tile = sides.T[:, :, None]
+    cells = np.minimum(runs * (tile[1:] + (size - 1) // runs * shift), size * tile[1:])
+    pairs = np.empty((10, len(tiles), len(boxes)))
+    pairs[0], pairs[1], pairs[2], pairs[3] = tile[3], tile.prod(0), size.prod(0), count.prod(0)
+    pairs[4], pairs[5], pairs[6] = tile[0] * cells[0] * cells[1], cells[2], cells[2] / runs[2]
+    pairs[7], pairs[8], pairs[9] = slides, tile[2], size[2]
+    return sides, pairs.reshape(10, -1)
 
 
 @cached(64)
@@ -146,23 +156,14 @@ class Cuts(Generic[Block]):
             places[wanted] = len(self._tiles), len(self._tiles) + len(tiles)
             self._tiles += tiles
         self._blocks = tuple(capacities)
-        _, size, count, runs, shift = _box_table(tuple(self._boxes))
-
-        tile = np.array(self._tiles, float).T[:, :, None]
-        cells = np.minimum(runs * (tile[1:] + (size - 1) // runs * shift), size * tile[1:])
-        extents = np.array([c.batch, *sizes], float)[:, None, None]
-        pairs = np.empty((11, len(self._tiles), len(self._boxes)))
-        pairs[0], pairs[1], pairs[2] = tile[3], tile.prod(0), np.ceil(extents / tile).prod(0)
-        pairs[3], pairs[4] = size.prod(0), count.prod(0)
-        pairs[5], pairs[6], pairs[7] = tile[0] * cells[0] * cells[1], cells[2], cells[2] / runs[2]
-        pairs[8] = [slide(c.axes[1], box[1]) for box in self._boxes]
-        pairs[9], pairs[10] = tile[2], size[2]
+        slides = tuple([slide(c.axes[1], box[1]) for box in self._boxes])
+        sides, self._pairs = _pair_table(tuple(self._tiles), tuple(self._boxes), slides)
+        self._tile_counts = np.ceil((c.batch, *sizes) / sides).prod(1).repeat(len(self._boxes))
 
         boxes = len(self._boxes)
         spans = [np.arange(places[w][0] * boxes, places[w][1] * boxes) for w in capacities.values()]
         self._pair = np.concatenate(spans)
         self._which_block = np.arange(len(spans)).repeat([len(span) for span in spans])
-        self._pairs = pairs.reshape(11, -1)
         self._phases, self._stride = math.prod(axis.phases for axis in axes), axes[2].stride
         self._gather()
 
@@ -180,9 +181,9 @@ class Cuts(Generic[Block]):
         table = _block_table(self._blocks).take(self._which_block[kept], axis=1)
         self.block: Block = self._blocks[0]._make(table)
         fields = self._pairs.take(self._pair[kept], axis=1)
-        self.width, self.positions, tiles, self.taps, self.boxes = fields[:5]
-        self.rows, self.columns, run, self.slide, self.height, self.box_width = fields[5:]
-        self.tiles = tiles * self._phases
+        self.width, self.positions, self.taps, self.boxes = fields[:4]
+        self.rows, self.columns, run, self.slide, self.height, self.box_width = fields[4:]
+        self.tiles = self._tile_counts[self._pair[kept]] * self._phases
         self.cells = self.rows * self.columns  # of the input patch, for one chunk
         self.row_span = run * self._stride  # the elements from one end of its rows to the other
 

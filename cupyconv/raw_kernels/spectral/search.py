@@ -138,7 +138,7 @@ def _at_least(sizes: list[int], least: int) -> int:
 
 
 def _reluctance(t: Tiling) -> Any:
-    return ODD_SIZE * sum(np.log2(size) % 1 > 0 for size in t.sizes)
+    return ODD_SIZE * sum([2**32 % size > 0 for size in t.sizes])
 
 
 def _rough_seconds(c: Correlation, card: Card, t: Tiling, most: int, limit: int) -> Any:
