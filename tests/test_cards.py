@@ -1,5 +1,6 @@
 """Other cards: their plans give right results, and every kernel compiles for them within limits."""
 
+import functools
 import math
 import re
 
@@ -67,6 +68,7 @@ def test_plans_of_any_size_keep_to_the_limits_of_their_card(arch):
             assert resident * launch.shared_bytes <= card.shared_per_multiprocessor
 
 
+@functools.cache
 def compile_for(kernel, arch):
     """Compile with the options that CuPy adds, and return the static shared memory in bytes."""
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="NVRTC is not installed")
@@ -78,7 +80,7 @@ def compile_for(kernel, arch):
         "--ptxas-options=-v",
         "--no-cache",
     )
-    if arch < 90:  # nearly twice as quick; it still rejects an instruction that the card lacks
+    if not kernel.needs_wgmma:  # far quicker; it still rejects an instruction that the card lacks
         options += ("--Ofast-compile=max",)
     _, program = nvrtc.nvrtcCreateProgram(code.encode(), b"kernel.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(

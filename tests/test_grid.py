@@ -29,7 +29,7 @@ FULL_ONLY = [(4, 2, 3, 1, 1), (4, 2, 1, 3, 1), (4, 2, 1, 1, 3), (4, 2, 5, 5, 5)]
 def cases():
     """The whole grid needs a GPU. The host takes one border and flip of each row, in rotation."""
     for r, (x_shape, w_shape, stride) in enumerate(ROWS):
-        heavy = math.prod(w_shape[2:]) > 1000 or x_shape[2] * x_shape[3] > 40000
+        heavy = max(x_shape + w_shape) > 1000
         for b, border in enumerate(BORDERS):
             for flip in (False, True):
                 on_host = b == (0 if heavy else r % 6) and flip == r % 2
