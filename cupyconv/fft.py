@@ -99,7 +99,8 @@ class _Fused:
                 return own._candidate(offer)
         # With several channels the best tiles are small, and so lie close together.
         ample = due > LONG_CALL or c.groups * c.channels * c.filters > 1
-        if usual or not (offer := own._search.from_stock(ample)):
+        stock = search.AMPLE_STOCK if ample else search.SMALL_STOCK
+        if usual or not (offer := own._search.from_stock(stock)):
             return None
         overdue = offer.seconds > min(STOCK_SLACK * due, due + MOST_LOST)
         return own._candidate(offer)._replace(overdue=overdue)

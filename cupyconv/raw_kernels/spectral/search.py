@@ -28,9 +28,18 @@ NARROWEST = 64  # bytes of a tile's row, unless that is the array's whole row
 ODD_SIZE = 4e-6
 # The stock sizes, two and three to an octave.
 COARSE, FINE = ([n for n in passes.SIZES if n // (n & -n) <= odd] for odd in (3, 5))
-STOCK_TILES, AMPLE_TILES = (4,), (3, 5, 8)  # times the overlap
-# The outer pass is compiled for two axes of a volume, so the middle one spans only for this gain.
-MIDDLE_GAIN = 1.3
+
+
+class Stock(NamedTuple):
+    """A few sizes that a stream of problems shares."""
+
+    sizes: list[int]
+    tiles: tuple[int, ...]  # times the overlap
+    # The outer pass is compiled for two axes of a volume, so the middle one spans only for this.
+    middle_gain: float
+
+
+SMALL_STOCK, AMPLE_STOCK = Stock(COARSE, (4,), 1.3), Stock(FINE, (3, 5, 8), 1)
 
 
 class Offer(NamedTuple):
@@ -55,13 +64,12 @@ class Search:
         found = itertools.chain(*itertools.islice(filter(None, tilings), SHORTLIST))
         return sorted(found, key=lambda offer: offer.seconds)[:count]
 
-    def from_stock(self, ample: bool) -> Offer | None:
-        """The best on a few sizes that a stream of problems shares; if `ample`, on some more."""
+    def from_stock(self, stock: Stock) -> Offer | None:
         c = self._c
-        options = [_stock_cuts(c, axis, ample) for axis in c.axes]
+        options = [_stock_cuts(c, axis, stock) for axis in c.axes]
         # Taps that are cut into boxes cost a further pass, which is worth more kernels to avoid.
         boxed = any(axis.taps > axis.outputs for axis in c.axes)
-        for t, shapes in self._tilings(options, 1 if boxed or ample else MIDDLE_GAIN):
+        for t, shapes in self._tilings(options, 1 if boxed else stock.middle_gain):
             # With no joint axis, each pass serves all sizes of the other.
             apart = (shape for shape in shapes if shape.apart)
             if shapes and (offer := self._offer(t, next(apart, shapes[0]))):
@@ -122,13 +130,13 @@ def ranked_shapes(
     return sorted(shapes, key=lambda shape: cost.typical_seconds(shape, point_bytes, card))
 
 
-def _stock_cuts(c: Correlation, axis: Axis, ample: bool) -> list[Cut]:
+def _stock_cuts(c: Correlation, axis: Axis, stock: Stock) -> list[Cut]:
     """Tiles that depend on the filter alone, and then one that spans the axis."""
     grid = tiling.lattice(axis, c.upsamples)
     is_middle = len(c.axes) == 3 and axis is c.axes[1]
-    stock, multiples = (FINE, AMPLE_TILES) if ample else (COARSE, STOCK_TILES)
-    tiles = {_at_least(stock, n * (min(grid.taps, grid.places) - 1)) for n in multiples}
-    lone = _at_least(stock if is_middle else FINE, tiling.lone_size(axis, grid, not c.extends))
+    tiles = {_at_least(stock.sizes, n * (min(grid.taps, grid.places) - 1)) for n in stock.tiles}
+    whole = tiling.lone_size(axis, grid, not c.extends)
+    lone = _at_least(stock.sizes if is_middle else FINE, whole)
     sizes = [*sorted([tile for tile in tiles if tile < lone]), lone]
     return [cut for size in sizes for cut in tiling.cuts(c, axis, [size])]
 
