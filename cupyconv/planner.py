@@ -69,18 +69,33 @@ def _convolutions(problem: Problem, card: Card, count: int) -> list[Candidate]:
     tries, overdue = [engines], None
     if count == 1 and (typical := typical_of(correlation)):
         defers = needs_many_kernels(correlation)
-        like, likely = _typical_choice(typical, card, problem.settings, defers)
+        like, near = _typical_choice(typical, card, problem.settings, defers)
         if like and (own := like.refit(correlation)) and own.planned_bytes <= limit:
             if not own.overdue:
                 rivals = _offers(correlation, card, 1, tuple([e for e in engines if e == "cudnn"]))
-                return [own, *[rival for rival in rivals if rival.planned_bytes <= limit]]
+                rivals += _overtaking(own, correlation, typical, near)
+                return _beside(own, [rival for rival in rivals if rival.planned_bytes <= limit])
             overdue = own
-        tries.insert(0, likely)
+        if near:
+            likely = {"cudnn", *[each.algo for each in near]}
+            tries.insert(0, tuple([e for e in engines if e in likely]))
     for some in dict.fromkeys(tries):
         found = _offers(correlation, card, count, some)
         if fitting := [candidate for candidate in found if candidate.planned_bytes <= limit]:
             return _beside(overdue, fitting) if overdue else fitting
     raise too_much(min(candidate.planned_bytes for candidate in found))
+
+
+def _overtaking(
+    own: Candidate, c: Correlation, typical: Correlation, near: tuple[Candidate, ...]
+) -> list[Candidate]:
+    """The refits of other engines, if `own` has fallen behind what they should take."""
+    others = [
+        like.refit(c)
+        for like in near
+        if like.algo != own.algo and due_seconds(c, typical, like.seconds) < own.seconds
+    ]
+    return [other for other in others if other]
 
 
 def _beside(refit: Candidate, found: list[Candidate]) -> list[Candidate]:
@@ -102,28 +117,28 @@ def _offers(c: Correlation, card: Card, count: int, engines: tuple[str, ...]) ->
 @cached(512)
 def _typical_choice(
     typical: Correlation, card: Card, settings: Settings, defers: bool
-) -> tuple[Candidate | None, tuple[str, ...]]:
-    """The candidate to refit, and the engines to search if that fails.
+) -> tuple[Candidate | None, tuple[Candidate, ...]]:
+    """The candidate to refit, and the `_leaders`, whose engines are searched if that fails.
 
     A stream spans several typical problems, whose winners often differ by a near tie. To spare
     kernels, a choice that `defers` takes the winner of a coarser one then.
     """
-    best, engines = _winner(typical, card, settings)
-    if best and defers and (coarse := typical_of(typical, coarse=True)):
-        like, _ = _winner(coarse, card, settings)
+    if not (near := _leaders(typical, card, settings)):
+        return None, near
+    best = near[0]
+    if defers and (coarse := typical_of(typical, coarse=True)):
+        like = next(iter(_leaders(coarse, card, settings)), None)
         if like and (own := like.refit(typical)):
             # Refits are held to its speed, so that has to tie too.
             due = due_seconds(typical, coarse, like.seconds)
             if max(own.seconds, due) <= min(TIED * best.seconds, best.seconds + TIED_SECONDS):
-                return like, engines
-    return best, engines
+                return like, near
+    return best, near
 
 
 @cached(512)
-def _winner(
-    typical: Correlation, card: Card, settings: Settings
-) -> tuple[Candidate | None, tuple[str, ...]]:
-    """The best candidate, and the engines that come near it.
+def _leaders(typical: Correlation, card: Card, settings: Settings) -> tuple[Candidate, ...]:
+    """The best candidate, and then those that come near it.
 
     A typical problem's strides are unfit for cuDNN, which needs no search anyway.
     """
@@ -133,11 +148,8 @@ def _winner(
     except UnsupportedError:
         found = []
     found = [each for each in found if each.planned_bytes <= typical.workspace_limit]
-    if not found:
-        return None, engines
-    best = min(found, key=lambda each: each.seconds)
-    near = {each.algo for each in found if each.seconds <= NEAR * best.seconds}
-    return best, tuple([e for e in engines if e in near or e == "cudnn"])
+    found.sort(key=lambda each: each.seconds)
+    return tuple([each for each in found if each.seconds <= NEAR * found[0].seconds])
 
 
 def execute(

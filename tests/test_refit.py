@@ -27,13 +27,13 @@ def refits(monkeypatch):
     found, choose = [], planner._typical_choice
 
     def spying(*key):
-        like, engines = choose(*key)
+        like, near = choose(*key)
 
         def refit(c):
             found.append(like.refit(c))
             return found[-1]
 
-        return like._replace(refit=refit), engines
+        return like._replace(refit=refit), near
 
     monkeypatch.setattr(planner, "_typical_choice", spying)
     monkeypatch.setattr(typical, "scaled", lambda *args: math.inf)
@@ -74,6 +74,13 @@ def test_an_overdue_refit_yields_to_any_method():
     call = "conv_grad_input", (2, 16, 60, 36, 44), (16, 1, 3, 5, 5), (2, 1, 62, 40, 48)
     best = offered(*call, precision="tf32", count=2)[0]
     assert planned(*call, precision="tf32").seconds < 1.2 * best.seconds
+
+
+def test_a_refit_yields_to_an_engine_that_overtakes_it():
+    """gemm wins the typical problem, whose rows of 63 outputs fill its tiles. These have 75."""
+    call = "conv", (16, 16, 86, 85), (16, 16, 11, 11)
+    assert planned("conv", (16, 16, 74, 73), call[2], precision="tf32").algo == "gemm"
+    assert planned(*call, precision="tf32").algo == "fft"
 
 
 @pytest.mark.parametrize(
