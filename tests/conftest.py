@@ -1,7 +1,5 @@
 """Chooses where kernels run: on the GPU if there is one, and otherwise on the host."""
 
-import os
-
 import hypothesis
 import numpy as np
 import pytest
@@ -13,13 +11,11 @@ from cupyconv.raw_kernels import gemm, general
 from cupyconv.raw_kernels.spectral import library, passes, search
 
 import host
+from support import NO_GPU
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
-NO_GPU = (
-    "CUPYCONV_TEST_ON_HOST is set" if os.getenv("CUPYCONV_TEST_ON_HOST") else runtime.missing_gpu()
-)
 NO_CUDNN = f"cuDNN needs a GPU: {NO_GPU}" if NO_GPU else cudnn.missing()
 GEMM_METHODS = {"mma": "on mma.sync", "wgmma": "bfloat16 on wgmma", "halves": " float16 on wgmma"}
 

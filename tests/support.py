@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cupyconv as cc
-from cupyconv import planner
+from cupyconv import planner, runtime
 from cupyconv.arrays import Array
 from cupyconv.pool_problem import POOLS, describe_pool
 from cupyconv.problem import describe
@@ -17,8 +17,16 @@ import host
 BFLOAT16 = ml_dtypes.bfloat16
 TOLERANCE = {"float16": 1e-3, "bfloat16": 4e-3, "float32": 2e-6, "float64": 1e-13}
 TOLERANCE |= {"complex64": 2e-6, "complex128": 1e-13}
-SEEDS = int(os.getenv("CUPYCONV_TEST_SEEDS", "36"))
+NO_GPU = (
+    "CUPYCONV_TEST_ON_HOST is set" if os.getenv("CUPYCONV_TEST_ON_HOST") else runtime.missing_gpu()
+)
+SEEDS = int(os.getenv("CUPYCONV_TEST_SEEDS", "18" if NO_GPU else "36"))
 PASSES = ("forward", "grad_input", "grad_weight")
+
+
+def on_gpu(*values):
+    """A case that the host leaves out, where building its kernels costs more than it would show."""
+    return pytest.param(*values, marks=pytest.mark.gpu)
 
 
 def random(rng, shape, dtype):

@@ -97,8 +97,12 @@ def compile_for(kernel, arch):
 
 @pytest.mark.parametrize(
     ("arch", "dtype", "precision"),
-    # sm_86 has the limits of sm_89, and takes the same code.
-    [(a, *form) for a in host.CARDS for form in (FORMATS[2:3] if a == 86 else FORMATS)],
+    # sm_86 has the limits of sm_89, and takes the same code. So they share the formats.
+    [
+        (arch, *form)
+        for arch in host.CARDS
+        for form in {86: FORMATS[::2], 89: FORMATS[1::2]}.get(arch, FORMATS)
+    ],
 )
 def test_kernels_compile_and_fit(arch, dtype, precision):
     card = host.CARDS[arch]

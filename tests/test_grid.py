@@ -27,12 +27,13 @@ FULL_ONLY = [(4, 2, 3, 1, 1), (4, 2, 1, 3, 1), (4, 2, 1, 1, 3), (4, 2, 5, 5, 5)]
 
 
 def cases():
-    """The whole grid needs a GPU. The host takes one border and flip of each row, in rotation."""
+    """The whole grid needs a GPU. The host takes one border and flip of most rows, in rotation."""
     for r, (x_shape, w_shape, stride) in enumerate(ROWS):
         heavy = max(x_shape + w_shape) > 1000
+        too_slow = max(w_shape[2:4]) > 1000  # the host takes such a filter on the last axis alone
         for b, border in enumerate(BORDERS):
             for flip in (False, True):
-                on_host = b == (0 if heavy else r % 6) and flip == r % 2
+                on_host = b == (0 if heavy else r % 6) and flip == r % 2 and not too_slow
                 yield pytest.param(
                     x_shape, w_shape, stride, border, flip, marks=() if on_host else pytest.mark.gpu
                 )

@@ -13,6 +13,7 @@ from support import (
     channels_last_view,
     compare,
     expected,
+    on_gpu,
     operands,
     random,
     skip_complex_on_cudnn,
@@ -74,8 +75,10 @@ def test_one_and_three_axes(device, algo, n, k):
     compare(device, algo, (3, 9, *n), (5, 9, *k))
 
 
-@pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize("dtype", ["f2", "f4"])
+@pytest.mark.parametrize(
+    ("dtype", "channels_last"),
+    [("f2", True), ("f4", False), on_gpu("f2", False), on_gpu("f4", True)],
+)
 def test_pointwise_with_48_filters(device, pretend_card, algo, dtype, channels_last):
     pretend_card(multiprocessors=1)
     x_shape, w_shape = (2, 128, 3, 7, 12), (48, 128, 1, 1, 1)
@@ -105,11 +108,18 @@ def test_unshared(device, channels_last):
     compare(device, "auto", x_shape, w_shape, unshared=True, channels_last=channels_last, **options)
 
 
-@pytest.mark.parametrize("channels", [12, 32], ids=["ragged", "vectors"])
-@pytest.mark.parametrize("dtype", ["f2", BFLOAT16, "f4", "f8", "c8", "c16"])
-def test_float_types(device, algo, dtype, channels):
+@pytest.mark.parametrize(
+    ("dtype", "last"),
+    [
+        *[("f2", False), (BFLOAT16, True), ("f4", False), ("f4", True)],
+        *[("f8", True), ("c8", True), ("c16", False)],
+        *[on_gpu("f2", True), on_gpu(BFLOAT16, False), on_gpu("f8", False)],
+        *[on_gpu("c8", False), on_gpu("c16", True)],
+    ],
+)
+def test_float_types(device, algo, dtype, last):
+    """Channels that come first are ragged, and the others are whole vectors."""
     skip_complex_on_cudnn(algo, dtype)
-    last = channels == 32
     x_shape, w_shape = ((2, 9, 10, 32), (48, 3, 3, 32)) if last else (X, W)
     compare(device, algo, x_shape, w_shape, np.dtype(dtype), padding=1, channels_last=last)
 

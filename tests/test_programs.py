@@ -18,10 +18,11 @@ def python(*args):
     return done.stdout
 
 
-def test_self_check(device):
+@pytest.mark.gpu
+def test_self_check():
     output = python("-m", "cupyconv")
     assert "All results agree with SciPy" in output
-    assert not device.real or "gemm" in output
+    assert "gemm" in output
 
 
 def test_works_without_cupy():
@@ -29,6 +30,7 @@ def test_works_without_cupy():
     output = python("-c", f"{hide_cupy}; runpy.run_module('cupyconv', run_name='__main__')")
     assert "No GPU: CuPy is not installed" in output
     assert "reference" in output
+    assert "All results agree with SciPy" in output
 
 
 def test_example_recovers_the_filter_bank(device, tmp_path):
