@@ -1,5 +1,8 @@
 """Chooses where kernels run: on the GPU if there is one, and otherwise on the host."""
 
+import collections
+import math
+
 import hypothesis
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ from cupyconv.raw_kernels import gemm, general
 from cupyconv.raw_kernels.spectral import library, passes, search
 
 import host
-from support import NO_GPU
+from support import NO_GPU, SAMPLES
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -27,11 +30,26 @@ def pytest_report_header():
 
 
 def pytest_collection_modifyitems(items):
+    tables = collections.defaultdict(list)
     for item in items:
         if NO_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {NO_GPU}"))
         elif NO_CUDNN and item.get_closest_marker("cudnn"):
             item.add_marker(pytest.mark.skip(reason=NO_CUDNN))
+        elif SAMPLES and (mark := item.get_closest_marker("one_in")):
+            tables[item.function, *mark.args].append(item)
+    for (_, step), cases in tables.items():
+        for item in left_out_of_sample(cases, math.ceil(len(cases) / step)):
+            item.add_marker(pytest.mark.skip(reason="slow on the host; set CUPYCONV_TEST_ALL=1"))
+
+
+def left_out_of_sample(cases, count):
+    """The sample takes each parameter's values about equally often."""
+    left = {case: list(map(repr, case.callspec.params.items())) for case in cases}
+    taken = collections.Counter()
+    for _ in range(count):
+        taken.update(left.pop(min(left, key=lambda case: sum(taken[v] for v in left[case]))))
+    return left
 
 
 class Device:

@@ -20,13 +20,10 @@ TOLERANCE |= {"complex64": 2e-6, "complex128": 1e-13}
 NO_GPU = (
     "CUPYCONV_TEST_ON_HOST is set" if os.getenv("CUPYCONV_TEST_ON_HOST") else runtime.missing_gpu()
 )
-SEEDS = int(os.getenv("CUPYCONV_TEST_SEEDS", "18" if NO_GPU else "36"))
+# Without a GPU, most of the time goes on building kernels with g++.
+SAMPLES = bool(NO_GPU) and not os.getenv("CUPYCONV_TEST_ALL")
+SEEDS = int(os.getenv("CUPYCONV_TEST_SEEDS", "12" if SAMPLES else "36"))
 PASSES = ("forward", "grad_input", "grad_weight")
-
-
-def on_gpu(*values):
-    """A case that the host leaves out, where building its kernels costs more than it would show."""
-    return pytest.param(*values, marks=pytest.mark.gpu)
 
 
 def random(rng, shape, dtype):

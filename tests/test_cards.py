@@ -13,11 +13,12 @@ from cupyconv.candidate import Launch
 import host
 from support import BFLOAT16, SEEDS, compare, each_pass, planned, shapes_for
 
-FORMATS = [("f2", "full"), (BFLOAT16, "full"), ("f4", "full"), ("f4", "tf32"), ("f8", "full")]
+FORMATS = [("f4", "full"), (BFLOAT16, "full"), ("f8", "full"), ("f2", "full"), ("f4", "tf32")]
 
 
 @pytest.mark.parametrize("dtype", ["f2", BFLOAT16, "f4", "f8"])
 @pytest.mark.parametrize("arch", [75, 80])
+@pytest.mark.one_in(2)
 def test_plans_of_older_cards_are_right(device, pretend_card, arch, dtype):
     pretend_card(arch, multiprocessors=1)
     compare(
@@ -95,17 +96,11 @@ def compile_for(kernel, arch):
     return sum(map(int, re.findall(rb"(\d+) bytes smem", log)))
 
 
-@pytest.mark.parametrize(
-    ("arch", "dtype", "precision"),
-    # sm_86 has the limits of sm_89, and takes the same code. So they share the formats.
-    [
-        (arch, *form)
-        for arch in host.CARDS
-        for form in {86: FORMATS[::2], 89: FORMATS[1::2]}.get(arch, FORMATS)
-    ],
-)
-def test_kernels_compile_and_fit(arch, dtype, precision):
-    card = host.CARDS[arch]
+@pytest.mark.parametrize("form", FORMATS, ids=str)
+@pytest.mark.parametrize("arch", sorted(host.CARDS, key=lambda arch: arch != 90))
+@pytest.mark.one_in(3)
+def test_kernels_compile_and_fit(arch, form):
+    card, (dtype, precision) = host.CARDS[arch], form
     x, w, y = (2, 32, 40, 40, 40), (64, 32, 3, 3, 3), (2, 64, 20, 20, 20)
     options = {
         "card": card,

@@ -44,6 +44,7 @@ def test_random_geometry(device, on_cufft, seed):
 
 @pytest.mark.parametrize("direction", PASSES)
 @pytest.mark.parametrize("options", [{"padding": 4}, {"stride": 2, "dilation": (3, 1)}], ids=str)
+@pytest.mark.one_in(2)
 def test_pieces_keep_the_limit_and_apply_alpha_and_beta(device, on_cufft, direction, options):
     arrays = operands((2, 2, 70, 61), (3, 2, 7, 9), **options)
     on_device = [device.put(array) for array in arrays]
@@ -127,6 +128,7 @@ def test_one_bad_sample_reaches_as_many_outputs_as_there_are_taps(device, fft_ro
 
 @pytest.mark.parametrize("direction", PASSES)
 @pytest.mark.parametrize("dtype", ["f4", "c8"])
+@pytest.mark.one_in(3)
 def test_non_finite_values_in_either_operand(device, fft_route, direction, dtype):
     options = {"padding": (0, 3), "boundary": "wrap"}
     arrays = operands((3, 2, 9, 150), (4, 2, 2, 37), dtype, **options)

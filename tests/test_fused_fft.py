@@ -83,6 +83,7 @@ def test_each_sample_keeps_its_accuracy_at_any_scale(device, each_fused, name):
 
 
 @pytest.mark.parametrize("name", SINGLE)
+@pytest.mark.one_in(2)
 def test_non_finite_values_stay_local_under_alpha_and_beta(device, each_fused, name):
     x, w, dy = operands(*SINGLE[name], padding="same")
     x.flat[[5, x.size // 4, x.size // 4 + 3, -1]] = np.nan, np.inf, -np.inf, np.inf
@@ -150,6 +151,7 @@ def test_product_on_tensor_cores(device, monkeypatch, fused_passes, dtype, optio
 
 
 @pytest.mark.parametrize("values", [(0.1, 0.7), (1.9, 1.0004883), (0.3, 0.3)], ids=str)
+@pytest.mark.one_in(3)
 def test_many_equal_terms_on_tensor_cores(device, monkeypatch, fused_passes, values):
     fused_passes(1)
     monkeypatch.setattr(product, "PLAIN_RATE", 1.0)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support import PASSES, call, on_gpu, operands, skip_complex_on_cudnn
+from support import PASSES, call, operands, skip_complex_on_cudnn
 
 
 @pytest.mark.parametrize("dtype", ["f8", "c16"])
@@ -15,6 +15,7 @@ from support import PASSES, call, on_gpu, operands, skip_complex_on_cudnn
     ],
     ids=str,
 )
+@pytest.mark.one_in(3)
 def test_adjoint_identities(device, algo, options, dtype):
     """<dy, conv(x, w)> = <dx, x> = <dw, w>."""
     skip_complex_on_cudnn(algo, dtype)
@@ -26,8 +27,9 @@ def test_adjoint_identities(device, algo, options, dtype):
     assert abs(np.vdot(dw, w) - np.vdot(dy, y)) < slack
 
 
-@pytest.mark.parametrize(("alpha", "beta"), [(0.5, 0.75), (-1, 0), on_gpu(0.75, -1)])
+@pytest.mark.parametrize(("alpha", "beta"), [(0.5, 0.75), (-1, 0), (0.75, -1)])
 @pytest.mark.parametrize("direction", PASSES)
+@pytest.mark.one_in(3)
 def test_derivatives_with_alpha_and_beta(device, algo, direction, alpha, beta):
     """Each pass, as a function of its two operands and of `out`, against central differences."""
     results_of = dict(zip(("grad_input", "grad_weight", "forward"), range(3), strict=True))

@@ -69,6 +69,7 @@ def test_no_tf32_unasked(device, algo):
     "options", [{"padding": 1}, {"stride": 2, "dilation": 3, "padding": 2}], ids=str
 )
 @pytest.mark.without("cudnn")
+@pytest.mark.one_in(3)
 def test_nan_and_infinity_reach_exactly_their_outputs(device, algo, direction, dtype, options):
     x, w, dy = operands(X, W, dtype, **options)
     for data in (x, dy):
@@ -113,6 +114,7 @@ def test_wide_integers_are_exact(device):
 @pytest.mark.parametrize("kind", ["positive", "equal"])
 @pytest.mark.parametrize("dtype", ["f4", "f8", BFLOAT16])
 @pytest.mark.parametrize("direction", ["forward", "grad_weight"])
+@pytest.mark.one_in(3)
 def test_long_sums(device, algo, direction, dtype, kind):
     """On our own kernels the limit leaves no room to split the sum, so one block takes it all."""
     if (algo, dtype, kind) == ("cudnn", "f8", "equal"):

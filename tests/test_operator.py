@@ -45,6 +45,7 @@ def test_both_directions_ignore_later_changes_to_the_filter(device, algo, option
 
 
 @pytest.mark.parametrize("boundary", ["constant", "reflect", "wrap"])
+@pytest.mark.one_in(3)
 def test_the_adjoint_is_exact(device, fft_route, boundary):
     options = {"padding": "same", "boundary": boundary}
     x, w, y = operands((2, 1, 70, 64), (1, 1, 20, 9), "c16", **options)

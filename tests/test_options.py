@@ -13,7 +13,6 @@ from support import (
     channels_last_view,
     compare,
     expected,
-    on_gpu,
     operands,
     random,
     skip_complex_on_cudnn,
@@ -26,6 +25,7 @@ X, W = (2, 12, 9, 10), (20, 12, 3, 4)
 @pytest.mark.parametrize(
     "padding", ["valid", "same", "half", "full", "causal", 2, (1, 3), ((0, 4), 1)], ids=str
 )
+@pytest.mark.one_in(2)
 def test_padding(device, algo, padding):
     compare(device, algo, X, W, padding=padding, flip=True)
 
@@ -36,6 +36,7 @@ def test_padding(device, algo, padding):
     [(X, (1, 2)), ((2, 12, 1, 3), ((4, 2), (8, 11)))],
     ids=["narrow", "past the far side"],
 )
+@pytest.mark.one_in(3)
 def test_boundary(device, algo, boundary, x_shape, padding):
     compare(device, algo, x_shape, W, padding=padding, boundary=boundary)
 
@@ -45,6 +46,7 @@ def test_boundary(device, algo, boundary, x_shape, padding):
     [(2, 1), (1, 2), (2, 2), ((3, 4), (2, 6)), (5, 1), (40, 1), ((1, 1), (9, 7))],
     ids=str,
 )
+@pytest.mark.one_in(3)
 def test_stride_and_dilation(device, algo, stride, dilation):
     compare(device, algo, (2, 12, 23, 25), W, stride=stride, dilation=dilation, padding=1)
 
@@ -75,10 +77,9 @@ def test_one_and_three_axes(device, algo, n, k):
     compare(device, algo, (3, 9, *n), (5, 9, *k))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "channels_last"),
-    [("f2", True), ("f4", False), on_gpu("f2", False), on_gpu("f4", True)],
-)
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.one_in(3)
 def test_pointwise_with_48_filters(device, pretend_card, algo, dtype, channels_last):
     pretend_card(multiprocessors=1)
     x_shape, w_shape = (2, 128, 3, 7, 12), (48, 128, 1, 1, 1)
@@ -108,15 +109,9 @@ def test_unshared(device, channels_last):
     compare(device, "auto", x_shape, w_shape, unshared=True, channels_last=channels_last, **options)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "last"),
-    [
-        *[("f2", False), (BFLOAT16, True), ("f4", False), ("f4", True)],
-        *[("f8", True), ("c8", True), ("c16", False)],
-        *[on_gpu("f2", True), on_gpu(BFLOAT16, False), on_gpu("f8", False)],
-        *[on_gpu("c8", False), on_gpu("c16", True)],
-    ],
-)
+@pytest.mark.parametrize("dtype", ["f2", BFLOAT16, "f4", "f8", "c8", "c16"])
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.one_in(3)
 def test_float_types(device, algo, dtype, last):
     """Channels that come first are ragged, and the others are whole vectors."""
     skip_complex_on_cudnn(algo, dtype)
@@ -133,6 +128,7 @@ def test_integers_are_exact_and_wrap(device, dtype):
     ("x_type", "w_type"),
     [("u1", "f4"), ("f2", "f4"), ("f4", "f8"), ("f4", "c8"), ("?", "f2"), ("i8", "u8")],
 )
+@pytest.mark.one_in(2)
 def test_mixed_types_promote(device, algo, x_type, w_type):
     skip_complex_on_cudnn(algo, w_type)
     rng = np.random.default_rng(0)

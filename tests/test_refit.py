@@ -55,6 +55,7 @@ CASES = [
 
 @pytest.mark.parametrize("direction", PASSES)
 @pytest.mark.parametrize(("engine", "x_shape", "w_shape", "dtype", "last", "options"), CASES)
+@pytest.mark.one_in(3)
 def test_a_refit_is_right(
     request, device, refits, engine, x_shape, w_shape, dtype, last, options, direction
 ):

@@ -67,6 +67,7 @@ FORMS = [
 
 @pytest.mark.parametrize("last", [False, True], ids=["first", "last"])
 @pytest.mark.parametrize(("direction", "x_shape", "w_shape", "options", "form"), FORMS)
+@pytest.mark.one_in(2)
 def test_forms(hopper, direction, x_shape, w_shape, options, form, last):
     arrays = operands(x_shape, w_shape, "f2" if last else BFLOAT16, **options)
     placed = [channels_last_view(hopper, a) if last else hopper.put(a) for a in arrays]
@@ -143,6 +144,7 @@ def assert_within_each_bound(result, direction, *arrays):
 @pytest.mark.parametrize("direction", PASSES)
 @pytest.mark.parametrize("small", [2.0**-28, 2.0**-33, 2.0**-40, 1e-30])
 @pytest.mark.parametrize("operand", range(3))
+@pytest.mark.one_in(3)
 def test_small_values_keep_their_digits_beside_large_ones(halves, direction, small, operand):
     """Each channel has its own filter, so some outputs are made of the small values alone."""
     arrays = x, w, dy = operands((2, *X[1:]), W, **PADDED)
@@ -190,6 +192,7 @@ def test_infinity_in_the_weight_gradient_is_not_lost(halves):
 
 @pytest.mark.parametrize("kind", ["positive", "equal"])
 @pytest.mark.parametrize("direction", ["forward", "grad_weight"])
+@pytest.mark.one_in(2)
 def test_long_sums(hopper, halves, direction, kind):
     length = 6000 if hopper.real else 1600
     x_shape = (1, length, 4, 8) if direction == "forward" else (length // 40, 16, 32, 32)
