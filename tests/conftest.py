@@ -36,7 +36,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {NO_GPU}"))
         elif NO_CUDNN and item.get_closest_marker("cudnn"):
             item.add_marker(pytest.mark.skip(reason=NO_CUDNN))
-        elif SAMPLES and (mark := item.get_closest_marker("one_in")):
+        elif SAMPLES and hasattr(item, "callspec") and (mark := item.get_closest_marker("one_in")):
             tables[item.function, *mark.args].append(item)
     for (_, step), cases in tables.items():
         for item in left_out_of_sample(cases, math.ceil(len(cases) / step)):

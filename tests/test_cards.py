@@ -98,7 +98,7 @@ def compile_for(kernel, arch):
 
 @pytest.mark.parametrize("form", FORMATS, ids=str)
 @pytest.mark.parametrize("arch", sorted(host.CARDS, key=lambda arch: arch != 90))
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(5)
 def test_kernels_compile_and_fit(arch, form):
     card, (dtype, precision) = host.CARDS[arch], form
     x, w, y = (2, 32, 40, 40, 40), (64, 32, 3, 3, 3), (2, 64, 20, 20, 20)

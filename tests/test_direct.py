@@ -30,6 +30,8 @@ from support import (
     widen,
 )
 
+pytestmark = pytest.mark.one_in(2)
+
 METHODS = ("stencil", "band")
 CASES = {
     "depthwise": ((2, 3, 9, 14, 16), (3, 1, 3, 3, 3), {"padding": 1, "groups": 3}),
@@ -67,13 +69,11 @@ def check(device, method, case, dtype="f4", place=None, passes=PASSES, **more):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.one_in(2)
 def test_geometries(device, method, case):
     check(device, method, case)
 
 
 @pytest.mark.parametrize("dtype", ["f2", BFLOAT16, "f8"])
-@pytest.mark.one_in(2)
 def test_types(device, method, dtype):
     check(device, method, "depthwise" if dtype == "f2" else "stem", dtype)
 
@@ -99,7 +99,6 @@ def test_complex_and_integers(device, method, dtype):
     ],
     ids=["depthwise", "groups", "stem", "octets"],
 )
-@pytest.mark.one_in(2)
 def test_channels_last(device, method, case, dtype):
     check(device, method, case, dtype, channels_last_view)
 
@@ -159,7 +158,6 @@ def test_reversed_and_unaligned_views(device, method):
     ("width", "dtype", "boundary"),
     [(151, "f4", "constant"), (150, "f2", "wrap"), (77, "f2", "constant")],
 )
-@pytest.mark.one_in(2)
 def test_rows_that_are_not_whole_vectors(device, method, width, dtype, boundary):
     options = {"padding": 2, "groups": 2, "boundary": boundary}
     check(device, method, ((1, 4, 11, width), (2, 2, 3, 5), options), dtype, passes=PASSES[::2])

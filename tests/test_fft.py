@@ -22,6 +22,8 @@ from support import (
     planned,
 )
 
+pytestmark = pytest.mark.one_in(2)
+
 
 def plan_of(direction, *arrays, **options):
     return cc.plan(*arguments(direction, *arrays), algo="fft", **options)
@@ -44,7 +46,6 @@ def test_random_geometry(device, on_cufft, seed):
 
 @pytest.mark.parametrize("direction", PASSES)
 @pytest.mark.parametrize("options", [{"padding": 4}, {"stride": 2, "dilation": (3, 1)}], ids=str)
-@pytest.mark.one_in(2)
 def test_pieces_keep_the_limit_and_apply_alpha_and_beta(device, on_cufft, direction, options):
     arrays = operands((2, 2, 70, 61), (3, 2, 7, 9), **options)
     on_device = [device.put(array) for array in arrays]

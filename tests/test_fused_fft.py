@@ -25,6 +25,8 @@ from support import (
     planned,
 )
 
+pytestmark = pytest.mark.one_in(2)
+
 SINGLE = {  # one channel: x, w
     "signal": ((2, 1, 20_000), (1, 1, 2100)),
     "image": ((2, 1, 150, 170), (1, 1, 41, 50)),
@@ -83,7 +85,6 @@ def test_each_sample_keeps_its_accuracy_at_any_scale(device, each_fused, name):
 
 
 @pytest.mark.parametrize("name", SINGLE)
-@pytest.mark.one_in(2)
 def test_non_finite_values_stay_local_under_alpha_and_beta(device, each_fused, name):
     x, w, dy = operands(*SINGLE[name], padding="same")
     x.flat[[5, x.size // 4, x.size // 4 + 3, -1]] = np.nan, np.inf, -np.inf, np.inf

@@ -43,7 +43,7 @@ def cases():
 
 
 @pytest.mark.parametrize(("x_shape", "w_shape", "stride", "border", "flip"), list(cases()), ids=str)
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(3)
 def test_grid(device, x_shape, w_shape, stride, border, flip):
     engines = ["gemm", "direct", "fft", *["cudnn"] * (device.real and dnn.available())]
     if not device.real and math.prod(w_shape[2:]) > 100:

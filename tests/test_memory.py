@@ -12,6 +12,8 @@ from cupyconv.raw_kernels import parameters
 
 from support import PASSES, assert_close, call, compare, expected, operands
 
+pytestmark = pytest.mark.one_in(2)
+
 X, W = (2, 16, 8, 12), (32, 16, 3, 3)
 
 

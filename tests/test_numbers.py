@@ -15,7 +15,7 @@ from support import (
     operands,
 )
 
-pytestmark = pytest.mark.each_gemm_method
+pytestmark = [pytest.mark.each_gemm_method, pytest.mark.one_in(2)]
 
 X, W = (3, 16, 9, 12), (32, 16, 3, 3)
 

@@ -12,6 +12,8 @@ from cupyconv import preparation, runtime
 
 from support import assert_close, channels_last_view, expected, operands, tolerance_of
 
+pytestmark = pytest.mark.one_in(2)
+
 X, W = (3, 16, 9, 12), (32, 16, 3, 3)
 
 

@@ -19,13 +19,14 @@ from support import (
     widen,
 )
 
+pytestmark = pytest.mark.one_in(2)
+
 X, W = (2, 12, 9, 10), (20, 12, 3, 4)
 
 
 @pytest.mark.parametrize(
     "padding", ["valid", "same", "half", "full", "causal", 2, (1, 3), ((0, 4), 1)], ids=str
 )
-@pytest.mark.one_in(2)
 def test_padding(device, algo, padding):
     compare(device, algo, X, W, padding=padding, flip=True)
 
@@ -128,7 +129,6 @@ def test_integers_are_exact_and_wrap(device, dtype):
     ("x_type", "w_type"),
     [("u1", "f4"), ("f2", "f4"), ("f4", "f8"), ("f4", "c8"), ("?", "f2"), ("i8", "u8")],
 )
-@pytest.mark.one_in(2)
 def test_mixed_types_promote(device, algo, x_type, w_type):
     skip_complex_on_cudnn(algo, w_type)
     rng = np.random.default_rng(0)

@@ -21,6 +21,8 @@ from support import (
     widen,
 )
 
+pytestmark = pytest.mark.one_in(2)
+
 
 @pytest.fixture(params=["direct", "cudnn"])
 def engine(request):

@@ -20,6 +20,8 @@ from support import (
     operands,
 )
 
+pytestmark = pytest.mark.one_in(2)
+
 PADDED = {"padding": 1}
 
 
@@ -67,7 +69,6 @@ FORMS = [
 
 @pytest.mark.parametrize("last", [False, True], ids=["first", "last"])
 @pytest.mark.parametrize(("direction", "x_shape", "w_shape", "options", "form"), FORMS)
-@pytest.mark.one_in(2)
 def test_forms(hopper, direction, x_shape, w_shape, options, form, last):
     arrays = operands(x_shape, w_shape, "f2" if last else BFLOAT16, **options)
     placed = [channels_last_view(hopper, a) if last else hopper.put(a) for a in arrays]
@@ -192,7 +193,6 @@ def test_infinity_in_the_weight_gradient_is_not_lost(halves):
 
 @pytest.mark.parametrize("kind", ["positive", "equal"])
 @pytest.mark.parametrize("direction", ["forward", "grad_weight"])
-@pytest.mark.one_in(2)
 def test_long_sums(hopper, halves, direction, kind):
     length = 6000 if hopper.real else 1600
     x_shape = (1, length, 4, 8) if direction == "forward" else (length // 40, 16, 32, 32)
