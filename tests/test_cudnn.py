@@ -188,6 +188,33 @@ def test_long_positive_sums(device, channels, filters, share, dtype, precision):
 
 
 @pytest.mark.cudnn
+@pytest.mark.parametrize(
+    ("direction", "x_shape", "w_shape", "dtype", "last"),
+    [
+        ("grad_weight", (16, 128, 24, 24), (128, 128, 5, 5), "f4", False),
+        ("grad_weight", (2, 64, 24, 24), (128, 64, 7, 7), BFLOAT16, False),
+        ("grad_weight", (32, 64, 36, 34), (64, 1, 3, 3), "f2", False),
+        ("grad_weight", (16, 64, 144, 192), (96, 64, 1, 1), BFLOAT16, True),
+        ("grad_input", (1, 32, 7, 7), (16384, 32, 1, 1), BFLOAT16, False),
+        ("forward", (1, 2048, 14, 14), (24, 2048, 1, 1), "f2", False),
+    ],
+)
+def test_inexact_engines_without_a_note_are_barred(
+    device, direction, x_shape, w_shape, dtype, last
+):
+    """The heuristic puts one first for each of these. A 16-bit result may be rounded just once."""
+    options = {"padding": "same", "groups": x_shape[1] // w_shape[1]}
+    arrays = operands(x_shape, w_shape, dtype, **options)
+    put = (lambda array: channels_last_view(device, array)) if last else device.put
+    result = device.get(call(direction, *map(put, arrays), algo="cudnn", **options))
+    # SciPy would take minutes, and gemm is checked against it elsewhere.
+    wide = [put(array.astype("f8")) for array in arrays]
+    wanted = device.get(call(direction, *wide, algo="gemm", **options))
+    bound = {"float32": 2e-5, "float16": 2.5e-4, "bfloat16": 2e-3}[result.dtype.name]
+    assert_close(result, wanted, bound, per_sample=False)
+
+
+@pytest.mark.cudnn
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("direction", PASSES[:2])
 def test_nan_stays_local_on_what_auto_gives_cudnn(device, direction, stride):

@@ -23,6 +23,8 @@ TYPES = {"f": ("FLOAT", 0), "d": ("DOUBLE", 1), "e": ("HALF", 2), "E": ("BFLOAT1
 # cudnnPoolingMode_t. Plain "max" may send a tied gradient elsewhere on the next run.
 POOL_MODES = {"max": 3, "sum": 1, "average_inc_pad": 1, "average_exc_pad": 2}
 PROPAGATE_NAN = 1
+MATRIX_PRODUCTS = {"fprop": "eng58", "dgrad": "eng63", "wgrad": "eng62"}  # pointwise engines
+SHORT_SUM = 512  # terms; too few to be split often
 
 
 def frontend() -> Any:
@@ -122,6 +124,7 @@ class BuiltConvolution:
             # The heuristic's first choice, never a stopwatch's, so that the bits repeat.
             graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
             graph.deselect_numeric_notes(barred)
+            graph.deselect_engines(_unnoted_engines(job))
             graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])
             graph.deselect_workspace_greater_than(job.workspace_limit)
             graph.check_support()
@@ -137,6 +140,16 @@ class BuiltConvolution:
     def run(self, addresses: list[int]) -> None:
         bound = dict(zip(self._tensors, addresses, strict=False))
         self._graph.execute(bound, addresses[-1], handle=_handle())
+
+
+def _unnoted_engines(job: Convolution) -> list[str]:
+    """Those that break the contract in cuDNN 9.19, though their notes do not say so."""
+    is_wgrad = job.operation == "wgrad"
+    engines = ["eng17"] * is_wgrad  # Winograd's
+    # These may split a sum, and round it to 16 bits after each part.
+    if job.dtype.itemsize == 2 and (is_wgrad or job.shapes[0][1] > SHORT_SUM):
+        engines += [MATRIX_PRODUCTS[job.operation], *["eng47", "eng61"] * is_wgrad]
+    return engines
 
 
 class Pooling(NamedTuple):
