@@ -34,4 +34,4 @@ __all__ = [
     "signal",
     "theano",
 ]
-__version__ = "0.6.3"
+__version__ = "0.6.4"

@@ -150,6 +150,24 @@ def test_auto_keeps_many_taps_from_cudnns_older_kernels(any_cudnn):
     assert ["cudnn" in each for each in engines] == [False, True, False]
 
 
+def test_auto_gives_cudnn_pointwise_layers_that_are_aligned_matrices(any_cudnn):
+    def considers(x, w, **options):
+        return "cudnn" in [c.algo for c in offered("conv", x, w, dtype=BFLOAT16, **options)]
+
+    assert considers((16, 35, 35, 24), (144, 1, 1, 24), channels_last=True)
+    assert considers((16, 24, 56, 56), (144, 24, 1, 1))
+    assert not considers((16, 24, 35, 35), (144, 24, 1, 1))
+    assert not considers((16, 24, 8, 8), (144, 24, 1, 1))
+    assert not considers((16, 24, 56, 56), (144, 24, 3, 3))
+
+
+def test_long_grouped_sums_run_in_float64(any_cudnn):
+    """cuDNN splits this one too little to keep float16's bound on positive data."""
+    x, w = (4, 96, 57, 60, 57), (96, 1, 7, 7, 7)
+    options = {"dtype": "f2", "padding": 3, "groups": 96, "algo": "cudnn"}
+    assert "float64" in planned("conv_grad_weight", x, x, w, **options).method
+
+
 def test_what_cudnn_cannot_do_names_another_engine(any_cudnn):
     for args, options in (
         (((700, *LAYER[0][1:]), LAYER[1]), {}),

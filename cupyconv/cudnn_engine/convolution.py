@@ -24,6 +24,7 @@ BYTES_PER_SECOND = 2.6e12
 LAUNCH_SECONDS = 1.2e-5
 TERM_SECONDS = 7e-10  # that a last wave of blocks leaves idle, on average
 MOST_TAPS = 32  # for an output, in its best kernels
+LEAST_ROW = 512  # positions of a sample, for its matrix to fill the tiles
 SURPRISES = 1.05  # its heuristic is far more often much slower than expected than much quicker
 
 
@@ -82,8 +83,9 @@ def _arithmetic(c: Correlation, card: Card) -> tuple[np.dtype[Any], bool]:
     dtype, tf32 = (np.dtype(np.float32), True) if widened else (c.dtype, tf32)
     terms: float = c.solved_for_y().terms
     if c.weight_gradient and (tf32 or dtype.itemsize == 2):
-        # These kernels split a sum at least so often to fill the card.
-        terms /= min(max(4096 * card.multiprocessors / math.prod(c.problem.w.shape), 1), 20)
+        # These kernels split a sum at least so often to fill the card; its older ones less often.
+        most = 20 if c.groups == 1 and c.channels % 32 == c.filters % 32 == 0 else 4
+        terms /= min(max(4096 * card.multiprocessors / math.prod(c.problem.w.shape), 1), most)
     if terms > MOST_TERMS.get("tf32" if tf32 else dtype.name, math.inf):
         return np.dtype(np.float64), False
     return dtype, tf32
@@ -97,7 +99,8 @@ def _suits_auto(c: Correlation, card: Card) -> bool:
         return False
     # Outside these bounds it ran 4 to 100 times slower on an H100.
     sides, dilated = c.problem.w.shape[2:], max(settings.dilation) > 1
-    usual = c.channels % 32 == c.filters % 32 == 0 and max(sides) <= 5
+    unit = 8 if _is_matrix_product(c) else 32
+    usual = c.channels % unit == c.filters % unit == 0 and max(sides) <= 5
     usual &= max(settings.stride) <= 2
     usual &= math.prod([axis.taps_per_output for axis in c.axes]) <= MOST_TAPS
     usual &= not dilated or (max(sides) <= 3 and max(settings.dilation) <= 6)
@@ -106,6 +109,16 @@ def _suits_auto(c: Correlation, card: Card) -> bool:
     # With less room, the heuristic falls back on kernels that are a thousand times slower.
     has_room = c.workspace_limit >= 4 * _operand_bytes(c.problem) + 2**26
     return usual and nan_stays_local and has_room and _arithmetic(c, card)[0] == c.dtype
+
+
+def _is_matrix_product(c: Correlation) -> bool:
+    """Whether cuDNN runs it as one. With channels first, each sample is a matrix of its own."""
+    if c.weight_gradient or not all(axis.is_pointwise for axis in c.axes):
+        return False
+    x, y = c.problem.x, c.problem.y
+    row = math.prod(x.shape[2:])
+    suits = row * c.dtype.itemsize % 16 == 0 and row >= LEAST_ROW
+    return suits or x.channels_are_fastest or y.channels_are_fastest
 
 
 def _operand_bytes(problem: Problem) -> int:
@@ -154,8 +167,8 @@ def _seconds(c: Correlation, card: Card, staging: Staging) -> float:
     seconds = math.hypot(flops / rate, streaming * (1 + c.upsamples * 48 / filters))
     if not c.weight_gradient:  # which splits its sums to fill the card
         seconds += c.terms * TERM_SECONDS
-    if all(axis.is_pointwise for axis in c.axes) and not c.weight_gradient:
-        return LAUNCH_SECONDS / 2 + seconds  # a plain matrix product, in either memory order
+    if _is_matrix_product(c):
+        return LAUNCH_SECONDS / 2 + seconds
     seconds += LAUNCH_SECONDS
     # For channels-first data cuDNN transposes all three arrays.
     return seconds if staging.channels_last else seconds + LAUNCH_SECONDS + 2.7 * streaming
