@@ -157,6 +157,7 @@ def test_auto_gives_cudnn_pointwise_layers_that_are_aligned_matrices(any_cudnn):
     assert considers((16, 35, 35, 24), (144, 1, 1, 24), channels_last=True)
     assert considers((16, 24, 56, 56), (144, 24, 1, 1))
     assert not considers((16, 24, 35, 35), (144, 24, 1, 1))
+    assert not considers((16, 672, 56, 56), (144, 672, 1, 1))
     assert not considers((16, 24, 8, 8), (144, 24, 1, 1))
     assert not considers((16, 24, 56, 56), (144, 24, 3, 3))
 

@@ -113,7 +113,8 @@ def _suits_auto(c: Correlation, card: Card) -> bool:
 
 def _is_matrix_product(c: Correlation) -> bool:
     """Whether cuDNN runs it as one. With channels first, each sample is a matrix of its own."""
-    if c.weight_gradient or not all(axis.is_pointwise for axis in c.axes):
+    barred = c.dtype.itemsize == 2 and c.terms > cudnn.SHORT_SUM
+    if barred or c.weight_gradient or not all(axis.is_pointwise for axis in c.axes):
         return False
     x, y = c.problem.x, c.problem.y
     row = math.prod(x.shape[2:])
