@@ -150,16 +150,17 @@ def test_auto_keeps_many_taps_from_cudnns_older_kernels(any_cudnn):
     assert ["cudnn" in each for each in engines] == [False, True, False]
 
 
-def test_auto_gives_cudnn_pointwise_layers_that_are_aligned_matrices(any_cudnn):
+def test_auto_gives_cudnn_plain_matrix_products(any_cudnn):
     def considers(x, w, **options):
         return "cudnn" in [c.algo for c in offered("conv", x, w, dtype=BFLOAT16, **options)]
 
     assert considers((16, 35, 35, 24), (144, 1, 1, 24), channels_last=True)
     assert considers((16, 24, 56, 56), (144, 24, 1, 1))
-    assert not considers((16, 24, 35, 35), (144, 24, 1, 1))
-    assert not considers((16, 672, 56, 56), (144, 672, 1, 1))
-    assert not considers((16, 24, 8, 8), (144, 24, 1, 1))
+    assert not considers((16, 520, 56, 56), (144, 520, 1, 1))
     assert not considers((16, 24, 56, 56), (144, 24, 3, 3))
+    ragged, whole = ((16, 240, 148, width) for width in (149, 150))
+    assert planned("conv", ragged, (192, 240, 1, 1), dtype=BFLOAT16).algo == "gemm"
+    assert planned("conv", whole, (192, 240, 1, 1), dtype=BFLOAT16).algo == "cudnn"
 
 
 def test_long_grouped_sums_run_in_float64(any_cudnn):
@@ -185,7 +186,7 @@ def test_what_cudnn_cannot_do_names_another_engine(any_cudnn):
 )
 @pytest.mark.parametrize(
     ("channels", "filters", "share"),
-    [(512, 1056, 0.99), (128, 128, 8), (32, 32, 19.8), (32, 32, 25)],
+    [(512, 1056, 0.99), (128, 128, 8), (32, 32, 7.9), (32, 32, 19.8)],
 )
 def test_long_positive_sums(device, channels, filters, share, dtype, precision):
     """Sums just short of running in float64, unsplit and split, and one past that.

@@ -24,7 +24,7 @@ BYTES_PER_SECOND = 2.6e12
 LAUNCH_SECONDS = 1.2e-5
 TERM_SECONDS = 7e-10  # that a last wave of blocks leaves idle, on average
 MOST_TAPS = 32  # for an output, in its best kernels
-LEAST_ROW = 512  # positions of a sample, for its matrix to fill the tiles
+RAGGED = 2.5  # times as long, for a 16-bit matrix whose rows are not whole vectors
 SURPRISES = 1.05  # its heuristic is far more often much slower than expected than much quicker
 
 
@@ -84,7 +84,7 @@ def _arithmetic(c: Correlation, card: Card) -> tuple[np.dtype[Any], bool]:
     terms: float = c.solved_for_y().terms
     if c.weight_gradient and (tf32 or dtype.itemsize == 2):
         # These kernels split a sum at least so often to fill the card; its older ones less often.
-        most = 20 if c.groups == 1 and c.channels % 32 == c.filters % 32 == 0 else 4
+        most = 8 if c.groups == 1 and c.channels % 32 == c.filters % 32 == 0 else 4
         terms /= min(max(4096 * card.multiprocessors / math.prod(c.problem.w.shape), 1), most)
     if terms > MOST_TERMS.get("tf32" if tf32 else dtype.name, math.inf):
         return np.dtype(np.float64), False
@@ -112,14 +112,9 @@ def _suits_auto(c: Correlation, card: Card) -> bool:
 
 
 def _is_matrix_product(c: Correlation) -> bool:
-    """Whether cuDNN runs it as one. With channels first, each sample is a matrix of its own."""
+    """Whether cuDNN runs it as a plain one, which suits either memory order."""
     barred = c.dtype.itemsize == 2 and c.terms > cudnn.SHORT_SUM
-    if barred or c.weight_gradient or not all(axis.is_pointwise for axis in c.axes):
-        return False
-    x, y = c.problem.x, c.problem.y
-    row = math.prod(x.shape[2:])
-    suits = row * c.dtype.itemsize % 16 == 0 and row >= LEAST_ROW
-    return suits or x.channels_are_fastest or y.channels_are_fastest
+    return not (barred or c.weight_gradient) and all(axis.is_pointwise for axis in c.axes)
 
 
 def _operand_bytes(problem: Problem) -> int:
@@ -169,7 +164,8 @@ def _seconds(c: Correlation, card: Card, staging: Staging) -> float:
     if not c.weight_gradient:  # which splits its sums to fill the card
         seconds += c.terms * TERM_SECONDS
     if _is_matrix_product(c):
-        return LAUNCH_SECONDS / 2 + seconds
+        row = c.channels if staging.channels_last else math.prod(problem.x.shape[2:])
+        return LAUNCH_SECONDS / 2 + seconds * (RAGGED if c.dtype.itemsize == 2 and row % 8 else 1)
     seconds += LAUNCH_SECONDS
     # For channels-first data cuDNN transposes all three arrays.
     return seconds if staging.channels_last else seconds + LAUNCH_SECONDS + 2.7 * streaming
