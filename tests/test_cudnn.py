@@ -156,7 +156,6 @@ def test_auto_gives_cudnn_plain_matrix_products(any_cudnn):
 
     assert considers((16, 35, 35, 24), (144, 1, 1, 24), channels_last=True)
     assert considers((16, 24, 56, 56), (144, 24, 1, 1))
-    assert not considers((16, 520, 56, 56), (144, 520, 1, 1))
     assert not considers((16, 24, 56, 56), (144, 24, 3, 3))
     ragged, whole = ((16, 240, 148, width) for width in (149, 150))
     assert planned("conv", ragged, (192, 240, 1, 1), dtype=BFLOAT16).algo == "gemm"

@@ -112,9 +112,7 @@ def _suits_auto(c: Correlation, card: Card) -> bool:
 
 
 def _is_matrix_product(c: Correlation) -> bool:
-    """Whether cuDNN runs it as a plain one, which suits either memory order."""
-    barred = c.dtype.itemsize == 2 and c.terms > cudnn.SHORT_SUM
-    return not (barred or c.weight_gradient) and all(axis.is_pointwise for axis in c.axes)
+    return not c.weight_gradient and all(axis.is_pointwise for axis in c.axes)
 
 
 def _operand_bytes(problem: Problem) -> int:
@@ -163,9 +161,11 @@ def _seconds(c: Correlation, card: Card, staging: Staging) -> float:
     seconds = math.hypot(flops / rate, streaming * (1 + c.upsamples * 48 / filters))
     if not c.weight_gradient:  # which splits its sums to fill the card
         seconds += c.terms * TERM_SECONDS
-    if _is_matrix_product(c):
+    narrow = c.dtype.itemsize == 2
+    # Unless its engine for those is barred, it takes either memory order as it stands.
+    if _is_matrix_product(c) and not (narrow and c.terms > cudnn.SHORT_SUM):
         row = c.channels if staging.channels_last else math.prod(problem.x.shape[2:])
-        return LAUNCH_SECONDS / 2 + seconds * (RAGGED if c.dtype.itemsize == 2 and row % 8 else 1)
+        return LAUNCH_SECONDS / 2 + seconds * (RAGGED if narrow and row % 8 else 1)
     seconds += LAUNCH_SECONDS
     # For channels-first data cuDNN transposes all three arrays.
     return seconds if staging.channels_last else seconds + LAUNCH_SECONDS + 2.7 * streaming
