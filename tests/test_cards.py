@@ -96,6 +96,7 @@ def compile_for(kernel, arch):
     return sum(map(int, re.findall(rb"(\d+) bytes smem", log)))
 
 
+# The host's sample starts with the first case, so that has to be the one with the wgmma kernels.
 @pytest.mark.parametrize("form", FORMATS, ids=str)
 @pytest.mark.parametrize("arch", sorted(host.CARDS, key=lambda arch: arch != 90))
 @pytest.mark.one_in(5)

@@ -27,23 +27,21 @@ FULL_ONLY = [(4, 2, 3, 1, 1), (4, 2, 1, 3, 1), (4, 2, 1, 1, 3), (4, 2, 5, 5, 5)]
 
 
 def cases():
-    """The whole grid needs a GPU. The host takes one border and flip of most rows, in rotation."""
-    for r, (x_shape, w_shape, stride) in enumerate(ROWS):
+    """The host is too slow for long axes with a border, and for long filters but on the last."""
+    for x_shape, w_shape, stride in ROWS:
         heavy = max(x_shape + w_shape) > 1000
-        too_slow = max(w_shape[2:4]) > 1000  # the host takes such a filter on the last axis alone
-        for b, border in enumerate(BORDERS):
+        for border in BORDERS:
+            too_slow = (heavy and border != "valid") or max(w_shape[2:4]) > 1000
+            marks = [pytest.mark.gpu] * too_slow
             for flip in (False, True):
-                on_host = b == (0 if heavy else r % 6) and flip == r % 2 and not too_slow
-                yield pytest.param(
-                    x_shape, w_shape, stride, border, flip, marks=() if on_host else pytest.mark.gpu
-                )
+                yield pytest.param(x_shape, w_shape, stride, border, flip, marks=marks)
     for w_shape in FULL_ONLY:
         for flip in (False, True):
             yield (6, 2, 2, 2, 2), w_shape, 1, "full", flip
 
 
 @pytest.mark.parametrize(("x_shape", "w_shape", "stride", "border", "flip"), list(cases()), ids=str)
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(13)
 def test_grid(device, x_shape, w_shape, stride, border, flip):
     engines = ["gemm", "direct", "fft", *["cudnn"] * (device.real and dnn.available())]
     if not device.real and math.prod(w_shape[2:]) > 100:

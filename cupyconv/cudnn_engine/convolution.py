@@ -161,11 +161,11 @@ def _seconds(c: Correlation, card: Card, staging: Staging) -> float:
     seconds = math.hypot(flops / rate, streaming * (1 + c.upsamples * 48 / filters))
     if not c.weight_gradient:  # which splits its sums to fill the card
         seconds += c.terms * TERM_SECONDS
-    narrow = c.dtype.itemsize == 2
     # Unless its engine for those is barred, it takes either memory order as it stands.
-    if _is_matrix_product(c) and not (narrow and c.terms > cudnn.SHORT_SUM):
+    if _is_matrix_product(c) and not cudnn.rounds_parts(staging.dtype, c.terms):
         row = c.channels if staging.channels_last else math.prod(problem.x.shape[2:])
-        return LAUNCH_SECONDS / 2 + seconds * (RAGGED if narrow and row % 8 else 1)
+        ragged = staging.dtype.itemsize == 2 and row % 8
+        return LAUNCH_SECONDS / 2 + seconds * (RAGGED if ragged else 1)
     seconds += LAUNCH_SECONDS
     # For channels-first data cuDNN transposes all three arrays.
     return seconds if staging.channels_last else seconds + LAUNCH_SECONDS + 2.7 * streaming

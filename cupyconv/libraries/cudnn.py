@@ -146,10 +146,14 @@ def _unnoted_engines(job: Convolution) -> list[str]:
     """Those that break the contract in cuDNN 9.19, though their notes do not say so."""
     is_wgrad = job.operation == "wgrad"
     engines = ["eng17"] * is_wgrad  # Winograd's
-    # These may split a sum, and round it to 16 bits after each part.
-    if job.dtype.itemsize == 2 and (is_wgrad or job.shapes[0][1] > SHORT_SUM):
+    if rounds_parts(job.dtype, math.inf if is_wgrad else job.shapes[0][1]):
         engines += [MATRIX_PRODUCTS[job.operation], *["eng47", "eng61"] * is_wgrad]
     return engines
+
+
+def rounds_parts(dtype: np.dtype[Any], terms: float) -> bool:
+    """Whether its matrix products may split such a sum, and round it to 16 bits after each part."""
+    return dtype.itemsize == 2 and terms > SHORT_SUM
 
 
 class Pooling(NamedTuple):
