@@ -87,7 +87,8 @@ class Axis(NamedTuple):
         return unpadded and self.taps == self.stride == self.up == 1
 
 
-@dataclass(frozen=True)
+# Never changed in place, but not `frozen`: planning makes many, and that slows each one.
+@dataclass(unsafe_hash=True)
 class Correlation:
     """y[n,g,f,o] = bias[g,f] + sum over c, t of w[g,f,c,t] * x[n,g,c, input(o,t)]."""
 

@@ -10,6 +10,7 @@ from cupyconv import cudnn_engine, fft, runtime
 from cupyconv.arrays import Array, Shape
 from cupyconv.caches import cached
 from cupyconv.candidate import Candidate, Card, UnsupportedError
+from cupyconv.cudnn_engine.convolution import may_beat
 from cupyconv.lowering import Correlation, lower
 from cupyconv.options import Settings, freeze
 from cupyconv.pool_problem import POOLS, PoolProblem, describe_pool
@@ -72,8 +73,9 @@ def _convolutions(problem: Problem, card: Card, count: int) -> list[Candidate]:
         like, near = _typical_choice(typical, card, problem.settings, defers)
         if like and (own := like.refit(correlation)) and own.planned_bytes <= limit:
             if not own.overdue:
-                rivals = _offers(correlation, card, 1, tuple([e for e in engines if e == "cudnn"]))
-                rivals += _overtaking(own, correlation, typical, near)
+                rivals = _overtaking(own, correlation, typical, near)
+                if "cudnn" in engines and may_beat(correlation, card, own.seconds):
+                    rivals += _offers(correlation, card, 1, ("cudnn",))
                 return _beside(own, [rival for rival in rivals if rival.planned_bytes <= limit])
             overdue = own
         if near:

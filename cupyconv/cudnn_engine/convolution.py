@@ -74,6 +74,14 @@ def candidates(c: Correlation, card: Card, count: int) -> list[Candidate]:
     return [staging.candidate(call, method, SURPRISES * _seconds(c, card, staging))]
 
 
+def may_beat(c: Correlation, card: Card, seconds: float) -> bool:
+    """Whether its candidate for "auto" is worth laying out, beside one that takes so long."""
+    if not _suits_auto(c, card):
+        return False
+    staging = Staging(card, c.dtype, c.dtype, (c.problem.x, c.problem.y))
+    return SURPRISES * _seconds(c, card, staging) < seconds
+
+
 def _arithmetic(c: Correlation, card: Card) -> tuple[np.dtype[Any], bool]:
     """The type that cuDNN is given, and whether it may round float32 to TF32."""
     tf32 = c.tf32 and c.dtype == np.float32

@@ -49,6 +49,15 @@ def rounded_up(size: Any, unit: Any) -> Any:
     return ceil_div(size, unit) * unit
 
 
+def lesser(a: Any, b: Any) -> Any:
+    """For numbers, or arrays of them. A refit has numbers, on which NumPy's own is slow."""
+    return np.minimum(a, b) if type(a) is np.ndarray or type(b) is np.ndarray else min(a, b)
+
+
+def greater(a: Any, b: Any) -> Any:
+    return np.maximum(a, b) if type(a) is np.ndarray or type(b) is np.ndarray else max(a, b)
+
+
 def power_of_two(count: int, most: int) -> int:
     """The least one that is not below `count`, unless that passes `most`."""
     return min(1 << (count - 1).bit_length(), most)

@@ -10,10 +10,9 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from cupyconv.arrays import dense_steps
 from cupyconv.lowering import Axis, Correlation, View
+from cupyconv.raw_kernels.parameters import lesser
 
 # Sides are rounded from the first of these on. Networks use few smaller ones, such as 56 and 96,
 # and those get a search of their own; but if any side is unusual, the second limit holds.
@@ -60,7 +59,7 @@ def needs_many_kernels(c: Correlation) -> bool:
 
 def scaled(seconds: Any, factor: Any) -> Any:
     """The time for `factor` times the work. Both may be arrays."""
-    fixed = np.minimum(FIXED_SECONDS, seconds / 2)
+    fixed = lesser(FIXED_SECONDS, seconds / 2)
     return fixed + (seconds - fixed) * factor
 
 

@@ -16,7 +16,7 @@ from cupyconv.raw_kernels.gemm import operand, pack
 from cupyconv.raw_kernels.gemm.main_loop import MainLoop, sum_constants
 from cupyconv.raw_kernels.gemm.search import Cuts, Many
 from cupyconv.raw_kernels.gemm.tiling import Tiling
-from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisors
+from cupyconv.raw_kernels.parameters import Constants, ceil_div, divisors, greater, lesser
 
 MOST_MERGED = 2  # output phases in one tile
 LONE_STORE = 0.3  # cycles of a multiprocessor for each value, on an H100
@@ -58,7 +58,7 @@ def are_countable(c: Correlation, fmt: Format, cuts: Cuts[Any]) -> Any:
 def share_stages(c: Correlation, stages: Many, filling: Many, packed: Many) -> tuple[Many, Many]:
     """A job's stages, and the splits of the sum, of which `filling` would just fill the card."""
     affordable = (c.workspace_limit - packed) / finish.bytes_per_split(c)
-    share = np.ceil(stages / np.maximum(np.floor(np.minimum(filling, affordable)), 1))
+    share = np.ceil(stages / greater(np.floor(lesser(filling, affordable)), 1))
     return share, np.ceil(stages / share)
 
 

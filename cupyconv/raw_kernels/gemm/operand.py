@@ -9,7 +9,7 @@ import numpy as np
 
 from cupyconv.lowering import Correlation, View
 from cupyconv.raw_kernels.formats import Format
-from cupyconv.raw_kernels.parameters import Constants
+from cupyconv.raw_kernels.parameters import Constants, ceil_div, greater, lesser
 
 MOST_DEPTH = 8
 
@@ -42,21 +42,18 @@ class Operand(NamedTuple):
 
     def traffic(self, chunks: Any, rows: Any, columns: Any, span: Any) -> tuple[Any, Any]:
         """The lines and bytes of a patch whose rows hold `columns` cells, over `span` elements."""
-        channels, size = (
-            np.minimum(chunks * self.format.chunk, self.channels),
-            self.view.dtype.itemsize,
-        )
+        channels, size = lesser(chunks * self.format.chunk, self.channels), self.view.dtype.itemsize
         if abs(self.view.channel) == 1:
-            cells, cell_bytes = rows * columns, np.maximum(channels * size, 32)
+            cells, cell_bytes = rows * columns, greater(channels * size, 32)
             return cells * np.ceil(cell_bytes / 128), cells * cell_bytes
-        row_bytes = np.minimum(span * size, columns * 128)
+        row_bytes = lesser(span * size, columns * 128)
         lines = channels * rows * (row_bytes / 128 + 0.75)
-        return lines, channels * rows * np.minimum(row_bytes + 28, columns * 32)
+        return lines, channels * rows * lesser(row_bytes + 28, columns * 32)
 
     def depth(self, loads_per_thread: Any, registers: Any) -> Any:
         """How many of those a thread has in flight, within so many registers."""
-        most = np.minimum(np.maximum(registers // self.registers_per_load, 1), MOST_DEPTH)
-        return np.ceil(loads_per_thread / np.ceil(loads_per_thread / most))
+        most = lesser(greater(registers // self.registers_per_load, 1), MOST_DEPTH)
+        return ceil_div(loads_per_thread, ceil_div(loads_per_thread, most))
 
     @property
     def most_padding(self) -> int:

@@ -119,6 +119,13 @@ def _pair_table(
 
 
 @cached(64)
+def _numbered(spans: tuple[tuple[int, int], ...], boxes: int) -> tuple[Many, Many]:
+    """The pair and the block of each cut, given each block's first tile and the end of them."""
+    pairs = [np.arange(first * boxes, end * boxes) for first, end in spans]
+    return np.concatenate(pairs), np.arange(len(pairs)).repeat([len(some) for some in pairs])
+
+
+@cached(64)
 def _block_table(blocks: tuple[NamedTuple, ...]) -> Many:
     return np.array(blocks, float).T
 
@@ -160,10 +167,8 @@ class Cuts(Generic[Block]):
         sides, self._pairs = _pair_table(tuple(self._tiles), tuple(self._boxes), slides)
         self._tile_counts = np.ceil((c.batch, *sizes) / sides).prod(1).repeat(len(self._boxes))
 
-        boxes = len(self._boxes)
-        spans = [np.arange(places[w][0] * boxes, places[w][1] * boxes) for w in capacities.values()]
-        self._pair = np.concatenate(spans)
-        self._which_block = np.arange(len(spans)).repeat([len(span) for span in spans])
+        spans = tuple([places[wanted] for wanted in capacities.values()])
+        self._pair, self._which_block = _numbered(spans, len(self._boxes))
         self._phases, self._stride = math.prod(axis.phases for axis in axes), axes[2].stride
         self._gather()
 

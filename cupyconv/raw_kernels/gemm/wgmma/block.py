@@ -84,8 +84,7 @@ class Block(NamedTuple):
     def stager_constants(self, name: str, patch: Patch, redoes: bool) -> Constants:
         loads = ceil_div(patch.loads, STAGERS)
         registers = REDO_LOADS if redoes else self.load_registers(patch.operand.format)
-        depth = patch.operand.depth(loads, registers)
-        return patch.constants(name, STAGERS, int(depth))
+        return patch.constants(name, STAGERS, patch.operand.depth(loads, registers))
 
     def main_loop(
         self,

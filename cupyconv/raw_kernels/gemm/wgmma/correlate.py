@@ -26,7 +26,7 @@ from cupyconv.raw_kernels.gemm.wgmma.block import (
     ring_start,
     sized,
 )
-from cupyconv.raw_kernels.parameters import ceil_div
+from cupyconv.raw_kernels.parameters import ceil_div, lesser
 
 STEP_TABLE = 128
 LOOP_REGISTERS = 28  # a consumer's addresses and counters
@@ -111,12 +111,8 @@ def _filter_cells(c: Correlation, merged: Correlation, cuts: Cuts[Block]) -> Man
 def _room(c: Correlation, merged: Correlation, card: Card, x: Operand, cuts: Cuts[Block]) -> Many:
     """How many chunks a stage could hold."""
     cells = _filter_cells(c, merged, cuts) + cuts.cells + x.most_padding
-    room = np.minimum(
-        cuts.block.buffer_cells(card, x.format.planes) / cells, STEP_TABLE / cuts.taps
-    )
-    chunks: Many = np.floor(
-        np.minimum(room, x.chunks_in_table(PATCH_TABLE - cuts.columns, cuts.rows))
-    )
+    room = lesser(cuts.block.buffer_cells(card, x.format.planes) / cells, STEP_TABLE / cuts.taps)
+    chunks: Many = np.floor(lesser(room, x.chunks_in_table(PATCH_TABLE - cuts.columns, cuts.rows)))
     return chunks
 
 
@@ -140,7 +136,7 @@ def _estimate(
     slide = np.where(
         (block.tiles > 1) & stacks_up(lattices(merged)[1].outputs, block.tiles), cuts.slide, 1
     )
-    together = np.minimum(block.at_once, block.tiles)
+    together = lesser(block.at_once, block.tiles)
     fragments = steps * block.tiles * (together + slide - 1) / (together * slide)
     last = merged.axes[2]
     cells = chunks * (_filter_cells(c, merged, cuts) + cuts.cells)

@@ -20,6 +20,7 @@ from cupyconv.raw_kernels.formats import HALVES, Format
 from cupyconv.raw_kernels.gemm.operand import Operand
 from cupyconv.raw_kernels.gemm.search import Many, soft_maximum
 from cupyconv.raw_kernels.gemm.wgmma.block import STAGERS, Block
+from cupyconv.raw_kernels.parameters import lesser
 
 # Consumers:
 TENSOR = 0.5  # one row of a 64-column product, which the port feeds in half that time
@@ -60,7 +61,7 @@ def products(
 ) -> Products:
     """From a consumer's `rows` of products, and its `fragments` of `run` cells in a row."""
     fragments = fragments * (block.consumers * fmt.planes)
-    straddling = (width % run != 0) * np.minimum(run / width, 1) * fragments
+    straddling = (width % run != 0) * lesser(run / width, 1) * fragments
     return Products(
         rows * (block.consumers * (3 if fmt == HALVES else fmt.planes)),
         fragments,
@@ -99,9 +100,9 @@ def loads(
         lines = 2 * lines
     elif abs(operand.view.channel) == 1:  # each element does
         apart = min(abs(operand.step) * operand.view.dtype.itemsize / 128, 1)
-        lines = rows * columns * np.minimum(chunks * fmt.chunk, operand.channels) * apart
+        lines = rows * columns * lesser(chunks * fmt.chunk, operand.channels) * apart
     else:  # whole rows of the array run on into one another
-        lines = np.where(span >= operand.width, np.minimum(lines, volume / 128), lines)
+        lines = np.where(span >= operand.width, lesser(lines, volume / 128), lines)
     return Loads(rounds, instructions, lines, volume, chunks * rows * columns * fmt.cell_bytes)
 
 
@@ -115,7 +116,7 @@ def shared_sectors(c: Correlation, sums: Many, width: Many, spacing: int) -> Any
     row_step = math.gcd(c.y.channel, *[axis.y_stride for axis in c.axes[:2]])
     aligned = (width * size % 32 == 0) & (row_step * size % 32 == 0)
     together = (width >= outputs) & (not c.upsamples)
-    return sums * ~aligned / np.minimum(width, 16) * np.where(together, 1, APART)
+    return sums * ~aligned / lesser(width, 16) * np.where(together, 1, APART)
 
 
 class Work(NamedTuple):

@@ -28,7 +28,7 @@ from cupyconv.raw_kernels.gemm.wgmma.block import (
     ring_start,
     sized,
 )
-from cupyconv.raw_kernels.parameters import ceil_div, rounded_up
+from cupyconv.raw_kernels.parameters import ceil_div, lesser, rounded_up
 
 STEP_TABLE = 512  # one entry for each position
 TILE_CAPACITIES = (STEP_TABLE, 256, 128, 64)
@@ -120,12 +120,12 @@ def _room(c: Correlation, card: Card, x: Operand, dy: Operand, cuts: Cuts[Block]
     block, fmt = cuts.block, x.format
     dy_cells, dy_table = _gradient_share(dy, cuts)
     table = PATCH_TABLE - dy_table - cuts.columns
-    room = np.minimum(
+    room = lesser(
         (block.buffer_cells(card, fmt.planes) - dy_cells) / (cuts.cells + x.most_padding),
         x.chunks_in_table(table, cuts.rows),
     )
     chunks: Many = np.floor(
-        np.minimum(room, block.columns / (8 * octets_per_chunk(c, fmt) * cuts.taps))
+        lesser(room, block.columns / (8 * octets_per_chunk(c, fmt) * cuts.taps))
     )
     return chunks
 
@@ -133,9 +133,9 @@ def _room(c: Correlation, card: Card, x: Operand, dy: Operand, cuts: Cuts[Block]
 def _spare_tiles(c: Correlation, fmt: Format, block: Block, chunks: Any, taps: Any) -> Any:
     """Those that the last consumer can leave out; it keeps some."""
     # The launch that redoes stages may have a chunk past the last channel.
-    octets = np.minimum(chunks, ceil_div(c.channels, fmt.chunk)) * taps * octets_per_chunk(c, fmt)
+    octets = lesser(chunks, ceil_div(c.channels, fmt.chunk)) * taps * octets_per_chunk(c, fmt)
     used = np.ceil(octets / (8 * block.slide)) * block.slide
-    return np.minimum(block.consumers * block.tiles - used, block.tiles - block.slide)
+    return lesser(block.consumers * block.tiles - used, block.tiles - block.slide)
 
 
 def _estimate(
