@@ -34,4 +34,4 @@ __all__ = [
     "signal",
     "theano",
 ]
-__version__ = "0.6.4"
+__version__ = "0.6.5"
