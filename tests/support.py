@@ -173,11 +173,11 @@ def each_pass(x, w, y):
 
 
 def planned(*args, **options):
-    return offered(*args, **options)[0]
+    return offered(*args, count=1, **options)[0]
 
 
-def offered(name, first, second, shape=None, card=host.CARDS[90], dtype="f4", count=1, **options):
-    """The candidates, the chosen one first, for contiguous arrays that are never allocated."""
+def offered(name, first, second, shape=None, card=host.CARDS[90], dtype="f4", count=2, **options):
+    """Each engine's candidates, best first, for contiguous arrays that are never allocated."""
     dtype = np.dtype(dtype)
     arrays = [
         Array(

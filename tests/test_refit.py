@@ -73,7 +73,7 @@ def test_a_refit_is_right(
 def test_an_overdue_refit_yields_to_any_method():
     """The typical problem's band suits this badly, and so does every other band."""
     call = "conv_grad_input", (2, 16, 60, 36, 44), (16, 1, 3, 5, 5), (2, 1, 62, 40, 48)
-    best = offered(*call, precision="tf32", count=2)[0]
+    best = offered(*call, precision="tf32")[0]
     assert planned(*call, precision="tf32").seconds < 1.2 * best.seconds
 
 
@@ -92,7 +92,7 @@ def test_a_refit_yields_to_an_engine_that_overtakes_it():
 def test_stock_transforms_are_never_far_from_the_best(least, most, w_shape):
     for size in np.random.default_rng(0).integers(least, most, (12, 3)).tolist():
         call = "conv", (1, w_shape[1], *size), w_shape
-        assert planned(*call).seconds < 1.4 * offered(*call, count=2)[0].seconds
+        assert planned(*call).seconds < 1.4 * offered(*call)[0].seconds
 
 
 @pytest.mark.parametrize(("channels", "filters", "side"), [(32, 48, 3), (2, 8, 5), (1, 1, 61)])
