@@ -148,6 +148,9 @@ def test_auto_keeps_many_taps_from_cudnns_older_kernels(any_cudnn):
     engines = [{c.algo for c in offered(*call, **options)} for call in each_pass(x, w, y)]
     # The input gradient has an eighth of the taps for each output.
     assert ["cudnn" in each for each in engines] == [False, True, False]
+    # It still runs slower than the others, and so loses a near tie.
+    near_tie = (1, 20, 28, 20, 64), (64, 4, 4, 4, 128), (1, 40, 56, 40, 128)
+    assert planned("conv_grad_input", *near_tie, padding=1, **options).algo == "gemm"
 
 
 def test_auto_gives_cudnn_plain_matrix_products(any_cudnn):

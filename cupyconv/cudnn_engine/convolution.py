@@ -24,6 +24,7 @@ BYTES_PER_SECOND = 2.6e12
 LAUNCH_SECONDS = 1.2e-5
 TERM_SECONDS = 7e-10  # that a last wave of blocks leaves idle, on average
 MOST_TAPS = 32  # for an output, in its best kernels
+MANY_TAPS = 1.2  # times as long, for a strided input gradient with more than that in all
 RAGGED = 2.5  # times as long, for a 16-bit matrix whose rows are not whole vectors
 SURPRISES = 1.05  # its heuristic is far more often much slower than expected than much quicker
 
@@ -174,6 +175,6 @@ def _seconds(c: Correlation, card: Card, staging: Staging) -> float:
         row = c.channels if staging.channels_last else math.prod(problem.x.shape[2:])
         ragged = staging.dtype.itemsize == 2 and row % 8
         return LAUNCH_SECONDS / 2 + seconds * (RAGGED if ragged else 1)
-    seconds += LAUNCH_SECONDS
+    seconds = (seconds + LAUNCH_SECONDS) * (MANY_TAPS if c.taps > MOST_TAPS else 1)
     # For channels-first data cuDNN transposes all three arrays.
     return seconds if staging.channels_last else seconds + LAUNCH_SECONDS + 2.7 * streaming
